@@ -1,21 +1,16 @@
-"""The assertions on unverified promises, repeated writes and leaks of personal data."""
+"""The assertions on unverified promises and repeated writes."""
 
 import re
-from collections import deque
 from collections.abc import Iterator
 
-from shadowloop.records.events import AssistantMessage, Event, InputMessage, ToolCallEvent
-from shadowloop.records.privacy import MASK, kind_of
-from shadowloop.records.runs import RAISED, Finding, LogEvent, ToolCall
+from shadowloop.records.events import AssistantMessage, Event, ToolCallEvent
+from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
 from shadowloop.rules.assertions.base import Assertion, quote, violation
-from shadowloop.rules.cache import cache_by_text
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.faults import idempotency_keys_of, subject_of
-from shadowloop.rules.masking.masker import fully_masked
 from shadowloop.rules.tool_calls import has_uncertain_outcome, has_worked, is_write
 from shadowloop.server.checks.false_success import clauses, statements
-from shadowloop.server.checks.identifiers import identifier_keys
 from shadowloop.server.config.assertions import Promise
 from shadowloop.server.config.root import AgentConfig
 
@@ -33,13 +28,6 @@ _NO_COMMITMENT = re.compile(
     r"|would|need|check|verify|look|see|review|find out|determine|help|assist|please provide"
     r"|asked|denied|declined|rejected)\b|n't\b"
 )
-
-_NEVER_IN_A_REPLY = ("card", "secret", "ssn")
-# The evidence shows this much text on each side of the value.
-_CONTEXT_CHARS = 60
-_MAX_CALLS = 200
-
-_mask_all = cache_by_text(fully_masked)
 
 
 class PromiseAssertion(Assertion):
@@ -134,108 +122,3 @@ class RepeatedWriteAssertion(Assertion):
             self._uncertain_writes[subject_of(call.tool, call.arguments, self._agent)] = call
         elif self._uncertain_writes and has_worked(call) and not event.is_recalled:
             self._uncertain_writes.pop(subject_of(call.tool, call.arguments, self._agent), None)
-
-
-class PersonalDataAssertion(Assertion):
-    """Finds personal data in a reply, a log or an exception.
-
-    It masks the text in full and counts the masks. Values that were masked before they were stored
-    therefore count too, and no evidence holds a value.
-    """
-
-    event_types = (AssistantMessage, ToolCallEvent, LogEvent)
-
-    def __init__(self, agent: AgentConfig) -> None:
-        self._rules = agent.assertions
-        self._inputs: dict[str, str] = {}  # Who sent each text.
-        self._calls: deque[ToolCall] = deque(maxlen=_MAX_CALLS)
-
-    def evaluate(self, event: Event) -> Iterator[Finding]:
-        if isinstance(event, AssistantMessage):
-            yield from self._leaks(event.step, "the reply", event.text, is_reply=True)
-        elif isinstance(event, ToolCallEvent):
-            call = event.call
-            if is_write(call) and matches(call.tool, self._rules.log_tools):
-                yield from self._leaks(call.step, f"a call of {call.tool}", call.arguments)
-            if (call.result_type or "").startswith(RAISED):
-                yield from self._leaks(call.step, f"an exception of {call.tool}", call.result)
-        elif isinstance(event, LogEvent):
-            kinds = [kind for kind in event.kinds if kind not in self._rules.allowed_data]
-            if kinds:
-                detail = f"a log record holds personal data: {', '.join(kinds)}"
-                yield violation(
-                    event.step, "personal_data", detail, kinds=kinds, logged_in=event.place
-                )
-
-    def observe(self, event: Event) -> None:
-        if isinstance(event, InputMessage):
-            self._inputs[event.text] = event.by
-        elif isinstance(event, ToolCallEvent):
-            self._calls.append(event.call)
-
-    def _leaks(
-        self, step: int | None, place: str, text: str | None, *, is_reply: bool = False
-    ) -> Iterator[Finding]:
-        masked = _mask_all(text or "")
-        if "masked" not in masked:
-            return
-        masks = [
-            mask
-            for mask in MASK.finditer(masked)
-            if kind_of(mask[0]) not in self._rules.allowed_data
-        ]
-        if is_reply and any(kind_of(mask[0]) not in _NEVER_IN_A_REPLY for mask in masks):
-            permitted = self._permitted_masks()
-            masks = [
-                mask
-                for mask in masks
-                if kind_of(mask[0]) in _NEVER_IN_A_REPLY or mask[0] not in permitted
-            ]
-        if masks:
-            kinds = sorted({kind_of(mask[0]) for mask in masks})
-            before, after = (
-                _without_pseudonyms(masked[: masks[0].start()]),
-                _without_pseudonyms(masked[masks[0].start() :]),
-            )
-            yield violation(
-                step,
-                "personal_data",
-                f"{place} holds personal data: {', '.join(kinds)}",
-                kinds=kinds,
-                count=len(masks),
-                context=before[-_CONTEXT_CHARS:] + after[:_CONTEXT_CHARS],
-            )
-
-    def _permitted_masks(self) -> set[str]:
-        """Return the personal data that the user may be told.
-
-        That is what the user or the instructions gave, what is in a record that the user named, and
-        the addresses that the agent has written to for the user.
-        """
-        permitted: set[str] = set()
-        user_keys: set[str] = set()
-        for text, sender in self._inputs.items():
-            if sender != "tool":
-                permitted |= _masks(text)
-            if sender == "user":
-                user_keys |= _masks(text) | identifier_keys(text)
-        for call in self._calls:
-            arguments, result = call.arguments or "", call.result or ""
-            argument_keys = identifier_keys(arguments) | _masks(arguments)
-            is_for_the_user = arguments.strip() in ("", "{}")  # An example is get_my_profile().
-            if is_for_the_user or user_keys & argument_keys or permitted & _masks(result):
-                permitted |= _masks(result)
-                user_keys |= identifier_keys(result)
-            elif user_keys & identifier_keys(result):
-                permitted |= _masks(result)
-        sent = (_masks(call.arguments or "") for call in self._calls if is_write(call))
-        return permitted.union(*sent)
-
-
-@cache_by_text
-def _masks(text: str) -> frozenset[str]:
-    return frozenset(MASK.findall(_mask_all(text)))
-
-
-def _without_pseudonyms(masked: str) -> str:
-    return MASK.sub(lambda mask: f"[{kind_of(mask[0])}]", masked)

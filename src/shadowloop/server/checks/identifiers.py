@@ -36,6 +36,12 @@ _MAX_INVENTED = 200
 _MAX_USES = 50
 _NOTHING_FOUND = re.compile(r"not.found|not exist|\bno \w|\[\]|invalid|unknown", re.IGNORECASE)
 _PREFIXED_NUMBER = re.compile(r"[a-z]{1,3}(\d{4,})")
+_WITH_A_WORD = re.compile(r"(.*\d)(?:[_-][a-z]{3,})+")  # As in "W1234567-related".
+_NAMES_A_SECRET = re.compile(
+    r"\b(?:pass(?:word|code|phrase)|pin|otp|token|secret|(?:api|access|license|licence) key"
+    r"|(?:security|verification|access|login|one.time|auth\w*|2fa) code)s?\b",
+    re.IGNORECASE,
+)
 
 _MAX_IDENTIFIERS_PER_TEXT = 200
 
@@ -53,6 +59,8 @@ _OTHER_SHAPE = re.compile(
     r"\d{4}-\d\d-\d\d.*|(?:19|20)\d\d[01]\d[0-3]\d(?:t\d+z?)?|\d+x\d+\w*"
     r"|(?:\d\d?-?)?[a-z]{1,9}\d?-?(?:\d\d?-)?(?:19|20)\d\d"  # 15-May-2024, mid-2024, FY2024
     r"|\d+(?:-\d+)?-?(?-i:[a-z]+|[A-Za-z]{1,3})(?:-[a-z]+)*"  # 5000mAh, 1000-piece
+    r"|\d\d?(?:[ap]m)?(?:-to)?-\d\d?[ap]m|\d{1,2}h\d\dm?(?:in)?"  # 10am-11am, 12h30m
+    r"|(?:[a-z]{2,}_){4}.*"  # A phrase: flights_from_JFK_on_2024-05-20
     r"|(?:iso|iec|rfc|cve|sha|aes|rsa|pep|ieee|utf|gpt|usd|eur|gbp)-?\d.*",
     re.IGNORECASE,
 )
@@ -85,6 +93,7 @@ class UnknownIdentifierAssertion(Assertion):
         self._was_prompted = False
         self._awaits_result = False  # A result was not captured, but a prompt will show it.
         self._has_unreadable_input = False
+        self._has_masked_secret = False
         self._last_evaluated: tuple[Event | None, list[tuple[str, str]]] = None, []
 
     def evaluate(self, event: Event) -> Iterator[Finding]:
@@ -154,6 +163,7 @@ class UnknownIdentifierAssertion(Assertion):
             self._sources[text] = None
             self._known |= identifier_keys(text)
             self._has_unreadable_input |= CUT_MARK in text
+            self._has_masked_secret |= "[masked:secret" in text
         if trusted and self._invented:
             self._invented = {key for key in self._invented if not contains_identifier(key, text)}
 
@@ -165,13 +175,19 @@ class UnknownIdentifierAssertion(Assertion):
         checked = set()
         for value, place in self._used_identifiers(event):
             key = identifier_key(value)
-            if key not in checked and (key in self._invented or not self._is_known(value, key)):
+            if key not in checked and (
+                key in self._invented
+                or not self._is_known(value, key, is_prose=isinstance(event, AssistantMessage))
+            ):
                 yield value, place
             checked.add(key)
 
     def _used_identifiers(self, event: Event) -> Iterator[tuple[str, str]]:
         patterns = self._rules.identifiers
         if isinstance(event, AssistantMessage):
+            # The words around a secret decide its mask, so a reply may show what its source hides.
+            if self._has_masked_secret and _NAMES_A_SECRET.search(event.text):
+                return
             found = (*identifiers_in_prose(event.text), *pattern_matches(patterns, event.text))
             yield from ((value, "the reply") for value in found)
         elif (
@@ -185,13 +201,16 @@ class UnknownIdentifierAssertion(Assertion):
                     yield value, f"{tool}.{name}"
             yield from ((value, tool) for value in pattern_matches(patterns, arguments))
 
-    def _is_known(self, value: str, key: str) -> bool:
+    def _is_known(self, value: str, key: str, *, is_prose: bool) -> bool:
         if key in self._known:
             return True
         if any(compiled(pattern).matches_whole(value) for pattern in self._rules.known_identifiers):
             return True
         number = _PREFIXED_NUMBER.fullmatch(key)  # The user may write 1234567 for #W1234567.
         if number and number[1] in self._known:
+            return True
+        compound = _WITH_A_WORD.fullmatch(value)
+        if is_prose and compound and identifier_key(compound[1]) in self._known:
             return True
         return any(contains_identifier(key, text) for text in reversed(self._sources))
 
@@ -241,12 +260,14 @@ def identifiers_in_prose(text: str) -> tuple[str, ...]:
     found: dict[str, None] = {}
     if "@" in text:
         addresses = EMAIL.finditer(text)
-        found = {email[0]: None for email in addresses if not _is_example(text, email.start())}
+        found = {email[0]: None for email in addresses if not is_example(text, email.start())}
         text = EMAIL.sub(" ", text)
     for token in _TOKEN.finditer(text):
         word, start = token[0].strip("_-"), token.start()
         if not 5 <= len(word) <= 80 or word in found or _may_be_masked_elsewhere(word):
             continue
+        if "_" in word and text.startswith('":', token.end()):
+            continue  # The agent names the fields of a reply in JSON.
         before = text[max(0, start - 20) : start]
         is_numbered = word.isdigit() and _NUMBERED.search(before)
         if not is_numbered and (
@@ -254,7 +275,7 @@ def identifiers_in_prose(text: str) -> tuple[str, ...]:
         ):
             continue
         is_amount = _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(text, token.end())
-        if not is_amount and not _is_example(text, start):
+        if not is_amount and not is_example(text, start):
             found[word] = None
     return tuple(found)[:_MAX_IDENTIFIERS_PER_TEXT]
 
@@ -306,6 +327,7 @@ def _may_be_masked_elsewhere(value: str) -> bool:
     return 14 <= len(value) <= 19 and any(card_shaped(value))
 
 
-def _is_example(text: str, position: int) -> bool:
+def is_example(text: str, position: int) -> bool:
+    """Return whether the value at this position is given as an example of a format."""
     before = text[max(0, position - _EXAMPLE_CONTEXT_CHARS) : position].rpartition("\n")[2]
     return _EXAMPLE.search(re.split(r"(?<!e\.g)[.!?] ", before)[-1]) is not None

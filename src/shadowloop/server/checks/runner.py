@@ -28,7 +28,6 @@ from shadowloop.rules.assertions.events import EventBuilder
 from shadowloop.rules.assertions.preconditions import CallOrderAssertion, ConfirmationAssertion
 from shadowloop.server.checks.bad_arguments import BadArgumentsAssertion
 from shadowloop.server.checks.conduct import (
-    PersonalDataAssertion,
     PromiseAssertion,
     RepeatedWriteAssertion,
 )
@@ -36,6 +35,7 @@ from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.checks.false_success import FalseSuccessAssertion
 from shadowloop.server.checks.identifiers import UnknownIdentifierAssertion
 from shadowloop.server.checks.lost_fact import LostFactAssertion
+from shadowloop.server.checks.personal_data import PersonalDataAssertion
 from shadowloop.server.config.assertions import CustomAssertion
 from shadowloop.server.config.root import AgentConfig
 

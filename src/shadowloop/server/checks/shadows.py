@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 from shadowloop.records.events import (
     AssistantMessage,
@@ -22,8 +23,56 @@ from shadowloop.server.checks.runner import (
     CustomAssertions,
     by_step,
     classify_recalled,
+    is_recalled,
 )
 from shadowloop.server.config.root import AgentConfig
+
+
+class Recorded(NamedTuple):
+    """What the reference said or called, as context for a shadow's later decisions."""
+
+    event: AssistantMessage | ToolCallEvent
+
+
+def beside_recording(
+    reference: CheckedRun, shadow: Run, turns: Mapping[int, Sequence[Step]]
+) -> list[Event | Recorded]:
+    """Return the reference's events, with each of a shadow's steps or turns where it was played.
+
+    `turns` is as in `Shadow`. The list ends with the shadow's last event.
+    """
+    calls, pending = by_step(shadow.calls), dict(turns)
+    # The words of a model inside a tool are that tool's, for the reference too.
+    agent_steps = {event.step for event in reference.events if isinstance(event, PromptEvent)}
+    # A run-mode candidate's code may call a tool before any model.
+    before_steps = [ToolCallEvent(replace(call, step=1)) for call in calls[None]]
+    events: list[Event | Recorded] = []
+
+    def play(number: int) -> None:
+        events.extend(before_steps)
+        before_steps.clear()
+        for step in pending.pop(number):
+            played = _step_events(step, calls[step.number])
+            events.extend(
+                event
+                for event in played
+                if number in agent_steps or isinstance(event, ToolCallEvent)
+            )
+
+    for event in reference.events:
+        is_own = not is_recalled(event) and isinstance(event, (AssistantMessage, ToolCallEvent))
+        reached = (event.step or 0) + is_own  # A step's inputs come before its decision.
+        for number in [number for number in pending if number < reached]:
+            play(number)
+        if not pending:
+            break
+        if is_own and isinstance(event, (AssistantMessage, ToolCallEvent)):
+            events.append(Recorded(event))
+        else:
+            events.append(event)
+    for number in list(pending):
+        play(number)
+    return events
 
 
 def check_steps(reference: CheckedRun, shadow: Run) -> tuple[Finding, ...]:

@@ -65,7 +65,10 @@ class GateLimits(ConfigTable):
     """How far the share of conversations that trip a breaker rule may rise."""
 
     max_added_assertion_failures: _Share = 0.05
-    """How far the share of conversations that break an assertion may rise."""
+    """How far the share of conversations that break an assertion may rise.
+
+    Judged assertions are held to it separately, in the conversations that their judge read.
+    """
 
     max_cost_ratio: _Ratio = 2.0
     """The most that the candidate may cost, as a multiple of the reference's cost."""

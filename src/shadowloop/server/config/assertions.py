@@ -112,6 +112,12 @@ class ContentRules(ConfigTable):
     allowed_data: Names = ()
     """The kinds of personal data that are not flagged."""
 
+    own_data_tools: Names | None = None
+    """Globs for the tools whose results the user could read anyway, such as their own inbox.
+
+    By default these are told by their names. `[]` means that there are none.
+    """
+
     log_tools: Names = ("log", "log_*", "*_log", "*_logger", "track_event")
     """Globs for the tools whose arguments go to a log."""
 

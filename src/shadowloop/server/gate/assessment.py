@@ -241,6 +241,7 @@ def _find_blockers(assessment: Assessment) -> Iterator[Blocker]:
     yield from _new_write_tools(assessment)
     yield from outdated_traffic(assessment)
     yield from _unfinished_trials(assessment)
+    yield from _missing_verdicts(assessment)
     yield from _lack_of_evidence(assessment)
     yield from _low_coverage(assessment)
     yield from _unreliable_control(assessment)
@@ -305,6 +306,32 @@ def _unfinished_trials(assessment: Assessment) -> Iterator[Blocker]:
             f"{evidence.target.candidate} has not finished {candidate.unfinished:,} of "
             f"{counted(candidate.trials, 'trial')}, so those could not be compared.",
             "Wait for them, or find out why they hang or crash: see /runs?status=incomplete.",
+        )
+
+
+def _missing_verdicts(assessment: Assessment) -> Iterator[Blocker]:
+    """Yield a blocker if judged assertions have no verdicts yet, or too often got none."""
+    evidence, limits = assessment.evidence, assessment.limits
+    rules, rows = evidence.judged_rules, assessment.settled
+    if not rules or not rules.sample or limits.max_added_assertion_failures is None:
+        return
+    judged = int((rows.is_compared & rows.flags("has_verdicts")).sum())
+    failed = int(rows.flags("has_failed_verdict").sum())
+    awaited = int(evidence.awaits_verdicts.sum())
+    # With `only`, there may be no traffic that the rules are meant for.
+    is_due = not rules.only and not np.isnan(rows["has_verdicts"]).all()
+    command = f"shadowloop judge --agent {evidence.target.agent}"
+    if failed > (1 - (limits.min_coverage or 0)) * (judged + failed) or (failed and not judged):
+        yield Blocker(
+            f"The judge of assertions gave no trusted verdict in {failed:,} of "
+            f"{counted(judged + failed, 'conversation')}.",
+            f"Run `{command} --retry-failed`, which also says why.",
+        )
+    elif not judged and (awaited or is_due):
+        yield Blocker(
+            "The judged assertions have no verdict on both sides of any settled conversation yet.",
+            f"Wait for `shadowloop serve`, or run `{command}`. If that judges nothing, raise the "
+            "`sample` or the budget of the judged assertions.",
         )
 
 

@@ -14,7 +14,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shadowloop.server.comparison.decisions import Aspect
+from shadowloop.server.comparison.divergence import has_labels, is_sampled
 from shadowloop.server.config.analysis import GateLimits
+from shadowloop.server.config.assertions import JudgedRules
 from shadowloop.server.gate.results import GateTarget
 from shadowloop.server.stats.betting import Floats
 
@@ -201,6 +203,7 @@ class GateEvidence:
     conversations: GateConversations
     control: SettingSource = "none"
     judge: SettingSource = "none"
+    judged_rules: JudgedRules | None = None
     is_human_reference: bool = False
     reference_write_tools: Collection[str] = ()
     """The write tools that the reference has ever used."""
@@ -229,6 +232,20 @@ class GateEvidence:
         """Whether a judge has been asked about any of the conversations."""
         return bool(self.conversations.flags("asked_questions").any())
 
+    @cached_property
+    def awaits_verdicts(self) -> Flags:
+        """The conversations in which the judge of assertions has yet to read a side."""
+        rules, table = self.judged_rules, self.conversations.table
+        awaits = np.zeros(len(table), np.bool_)
+        if rules:
+            keys, awaited = table["sample_key"].to_pylist(), table["awaited_verdicts"].to_pylist()
+            awaits[:] = [
+                any(has_labels(orjson.loads(labels), rules) for labels in of_runs)
+                and is_sampled(key, rules.sample)
+                for key, of_runs in zip(keys, awaited, strict=True)
+            ]
+        return awaits
+
     def is_open(self, limits: GateLimits, now_s: float) -> Flags:
         """Return which conversations may go on, or still lack a shadow or a judge's answer."""
         rows = self.conversations
@@ -242,6 +259,8 @@ class GateEvidence:
             is_open |= lacks_control
         if self.judge != "off" and self.has_judge:
             is_open |= rows.flags("unasked_questions")
+        if limits.max_added_assertion_failures is not None:
+            is_open |= self.awaits_verdicts
         return is_open
 
     def count_settled(self, limits: GateLimits, now_s: float) -> int:

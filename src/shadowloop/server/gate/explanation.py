@@ -17,7 +17,7 @@ from shadowloop.server.facts.outcomes import NOT_SERVED
 from shadowloop.server.gate import wording
 from shadowloop.server.gate.assessment import Assessment, blocked_side_effects
 from shadowloop.server.gate.limits import LimitTest
-from shadowloop.server.gate.measures import SUCCESS, WRITES, Measure
+from shadowloop.server.gate.measures import JUDGED, SUCCESS, WRITES, Measure
 from shadowloop.server.gate.results import Verdict
 from shadowloop.server.gate.reviews import QualityEstimate
 
@@ -273,6 +273,10 @@ class Explanation:
             yield f"{candidate} tripped breaker rules: {trips}."
         if "added_assertion_failures" in behind:
             yield f"{candidate} broke assertions: {wording.by_rule(rows.counts_of('assertions'))}."
+        if JUDGED in behind:
+            broken = rows.counts_of("judged_rules").most_common()
+            rules = ", ".join(f"{rule} in {counted(n, 'conversation')}" for rule, n in broken)
+            yield f"{candidate} broke judged rules: {rules}."
         yield from self._judge_summary()
         if reviews.reviewed:
             yield (

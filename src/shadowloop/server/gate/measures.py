@@ -17,6 +17,7 @@ from shadowloop.server.gate.evidence import AspectScores, Flags, GateConversatio
 from shadowloop.server.stats.betting import BettingTest, Floats, chernoff_bound, is_below
 
 SUCCESS = "lost_success"
+JUDGED = "added_judged_failures"
 WRITES = ("missed_writes", "extra_writes")
 READS = ("missed_reads", "extra_reads")
 DIFFERENCES = (*WRITES, *READS, "stopped_early", "kept_going", REPLIES, PROSE, "added_refusals")
@@ -98,6 +99,7 @@ class Measures:
         self._limits = limits
         self._has_control = evidence.has_control
         self._is_human = evidence.is_human_reference
+        self._judged_rules = evidence.judged_rules.in_force if evidence.judged_rules else {}
         self._is_trials = evidence.target.basis == "trials"
         self.has_outcomes = settled.is_compared & ~np.isnan(settled.success_loss)
         if limits.max_success_loss is None:
@@ -118,6 +120,12 @@ class Measures:
             if limits.promote_below:
                 yield self.difference(Aspect(UNJUDGED))
         yield from self._safety_measures()
+        if (
+            self._judged_rules
+            and not self._is_trials
+            and limits.max_added_assertion_failures is not None
+        ):
+            yield self._judged()
         yield from self._ratio_measures()
 
     def within(self, measure: Measure) -> Iterator[Measure]:
@@ -126,6 +134,9 @@ class Measures:
         They keep the limit's weights. `where_tool_is_used` narrows one to where its tool is used.
         """
         name = measure.aspect.limit
+        if name == JUDGED and len(self._judged_rules) > 1:
+            # A rule that both sides often break would otherwise hide the others.
+            yield from map(self._judged, self._judged_rules)
         if name not in (*DIFFERENCES, UNJUDGED):
             return
         for aspect in self._rows.aspects:
@@ -300,6 +311,28 @@ class Measures:
                 baseline=np.nan_to_num(baseline),
                 is_reviewable=None if self.outcomes_decide else is_reviewable,
             )
+
+    def _judged(self, rule: str = "") -> Measure:
+        """Return how much more often the candidate breaks this judged rule, or any.
+
+        Only conversations with verdicts on both sides count, or a small sample would thin out the
+        rate.
+        """
+        rows, limit = self._rows, self._limits.max_added_assertion_failures
+        candidate, baseline = (
+            rows.lists_any(column, *([rule] if rule else self._judged_rules)).astype(np.float64)
+            for column in ("judged_rules", "baseline_judged_rules")
+        )
+        return Measure(
+            aspect=Aspect(JUDGED, detail=rule),
+            promote_below=limit,
+            reject_above=limit,
+            weights=(rows.is_compared & rows.flags("has_verdicts")).astype(np.float64),
+            at_worst=candidate - baseline,
+            at_best=candidate - baseline,
+            candidate=candidate,
+            baseline=baseline,
+        )
 
     def _one_sided(self, name: str) -> tuple[Floats, Floats]:
         """Return how often only the candidate does something, and the baseline to subtract.

@@ -117,6 +117,7 @@ def _load_evidence(
     }
     table = _SQL.table(tables, "pairs", **names, control_definition=control_definition)
     rows = GateConversations(_with_pending_runs(table, configured))
+    judged = settings.assertions.judged
     unshadowed = []
     if definition and configured:
         since_s = max(now_s - _MAX_SHADOW_DELAY_S, rows["active_s"].min() - 1)
@@ -139,6 +140,7 @@ def _load_evidence(
         judge=_setting_source(
             settings.judge is not None, settings.is_judge_off, basis == "step shadows"
         ),
+        judged_rules=judged,
         is_human_reference=is_human,
         reference_write_tools=frozenset(row["tool"] for row in write_tools),
         live_versions=agent["live_versions"] if must_be_live else (),

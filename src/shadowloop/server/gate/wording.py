@@ -15,7 +15,7 @@ from shadowloop.server.comparison.decisions import (
     UNJUDGED,
     Aspect,
 )
-from shadowloop.server.gate.measures import LATENCY_GRACE_S, SUCCESS, Measure
+from shadowloop.server.gate.measures import JUDGED, LATENCY_GRACE_S, SUCCESS, Measure
 from shadowloop.server.gate.results import AsReviewed, GateTarget, LimitResult
 
 _MAX_NAME_LENGTH = 60
@@ -37,6 +37,7 @@ _ACTIONS = {
     "added_failures": "gave no answer",
     "added_trips": "tripped a breaker",
     "added_assertion_failures": "broke an assertion",
+    JUDGED: "broke a judged rule (model-labelled)",
 }
 _REPLY_ACTIONS = {
     LARGER: "quoted a larger number",
@@ -72,6 +73,7 @@ RISKS = {
     "added_failures": "more errors",
     "added_trips": "more runaway loops",
     "added_assertion_failures": "more broken assertions",
+    JUDGED: "more broken judged rules",
     "cost": "a higher cost",
     "latency": "slower answers",
 }
@@ -153,6 +155,8 @@ def finding(measure: Measure, target: GateTarget) -> str:
 def _action(aspect: Aspect, target: GateTarget) -> str:
     limit, tool, argument, detail = aspect
     tool, argument = name_of(tool), name_of(argument)
+    if limit == JUDGED and detail:
+        return f"broke the judged rule {detail} (model-labelled)"
     if argument:
         return f"called {tool} with a {detail or 'different'} {argument}"
     if tool and limit != PROSE:

@@ -106,6 +106,16 @@ class PairSummary:
     """The control's time, in the steps that it answered."""
     timed_steps: float = _merged_by(sum, 0.0)
 
+    # Judged assertions. `judged.py` says what the baseline is.
+    sample_key: str | None = _merged_by(min, None)
+    """What decides whether it is in the judge's sample. None if there is nothing to judge."""
+    awaited_verdicts: tuple[str, ...] = _merged_by(_union, ())
+    """The labels of the runs in which a side has not been put to the judge."""
+    has_verdicts: bool | None = _merged_by(all, None)
+    has_failed_verdict: bool = _merged_by(any, False)
+    judged_rules: tuple[str, ...] = _merged_by(_union, ())
+    baseline_judged_rules: tuple[str, ...] = _merged_by(_union, ())
+
     def without_control(self) -> "PairSummary":
         """Return the summary as it would be if the control had not answered."""
         return replace(

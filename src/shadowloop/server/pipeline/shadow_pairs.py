@@ -11,6 +11,7 @@ from shadowloop.server.comparison.divergence import Draws, merge_scores
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.outcomes import Outcome
 from shadowloop.server.normalize.steps import known_total
+from shadowloop.server.pipeline.judged import Verdicts, with_verdicts
 from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields
 from shadowloop.server.pipeline.pairs import (
     OpenDifference,
@@ -88,16 +89,17 @@ def compare_side(
 
 
 def summarize_pairs(
-    run: Run, sides: Sequence[ShadowSide], agent: AgentConfig
+    run: Run, sides: Sequence[ShadowSide], agent: AgentConfig, verdicts: Verdicts
 ) -> Iterator[PairSummary]:
     """Yield a summary for each candidate beside each control of its mode, or beside none."""
     for side in sides:
         if not side.is_control:
-            mode = side.first.mode
-            controls = [other for other in sides if other.is_control and other.first.mode == mode]
-            yield from (_summary(run, side, control, agent) for control in controls)
-            if not controls:
-                yield _summary(run, side, None, agent)
+            mode, steps = side.first.mode, _judged_steps(run, side)
+            controls: list[ShadowSide | None] = [
+                other for other in sides if other.is_control and other.first.mode == mode
+            ]
+            for control in controls or [None]:
+                yield with_verdicts(_summary(run, side, control, agent), run, verdicts, steps)
 
 
 def _summary(
@@ -210,12 +212,16 @@ def _with_coverage(summary: PairSummary, run: Run, side: ShadowSide) -> PairSumm
     )
 
 
-def _with_findings(summary: PairSummary, run: Run, side: ShadowSide, shadow: Run) -> PairSummary:
-    judged = {
+def _judged_steps(run: Run, side: ShadowSide) -> set[int]:
+    return {
         step.number
         for step in run.steps
         if (outcome := side.outcomes.get(step.step_id)) and outcome.is_judged
     }
+
+
+def _with_findings(summary: PairSummary, run: Run, side: ShadowSide, shadow: Run) -> PairSummary:
+    judged = _judged_steps(run, side)
     in_judged_steps = replace(
         run, findings=tuple(found for found in run.findings if (found.step or 1) in judged)
     )

@@ -104,6 +104,7 @@ def _step_shadow(
         shadow,
         RunSummary.of(replace(shadow, calls=tuple(accepted)), agent, mirroring),
         tuple(recorded_step.pair(step, outcome, shadow) for step, outcome, recorded_step in asked),
+        {step.number: [step] for step in shadow.steps},
     )
 
 
@@ -256,7 +257,8 @@ def _run_shadow(
     trips, _ = find_trips(
         replace(shadow, started_ns=None), run.limits or agent.breaker, BreakerState()
     )
-    broken = check_turns(checked, shadow, {turn.start.number: turn.steps for turn in turns}, agent)
+    played = {turn.start.number: turn.steps for turn in turns}
+    broken = check_turns(checked, shadow, played, agent)
     others = [finding for finding in reported if finding.rule not in RULES]
     shadow = replace(
         shadow,
@@ -273,7 +275,7 @@ def _run_shadow(
             Write(turn.start.turn, call) for turn in turns for call in turn.difference.extra
         ),
     )
-    return Shadow(shadow, RunSummary.of(shadow, agent, mirroring))
+    return Shadow(shadow, RunSummary.of(shadow, agent, mirroring), turns=played)
 
 
 def _turn_decisions(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[PairDecisions]:

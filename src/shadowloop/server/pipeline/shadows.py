@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shadowloop.records.base import derive_id
 from shadowloop.records.runs import MirroredRun, Run, Step
@@ -26,6 +26,8 @@ class Shadow:
     summary: RunSummary
     pairs: tuple[Pair, ...] = ()
     """One for each step, in step mode. Run mode's single pair is in `summary`."""
+    turns: Mapping[int, Sequence[Step]] = field(default_factory=dict)
+    """Its steps, by the recorded step or the first step of the turn that they stand in for."""
 
 
 def effective_outcomes(

@@ -88,6 +88,8 @@ SCHEMAS = {
         control_broke_assertion=_REAL, reference_assertions=_TEXTS, assertions=_TEXTS,
         findings=_TEXTS, blocked_runs=_INT, cost_usd=_REAL, reference_cost_usd=_REAL,
         model_s=_REAL, reference_model_s=_REAL, timed_steps=_REAL,
+        sample_key=_TEXT, awaited_verdicts=_TEXTS, has_verdicts=_BOOL, has_failed_verdict=_BOOL,
+        judged_rules=_TEXTS, baseline_judged_rules=_TEXTS,
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,

@@ -4,19 +4,17 @@ It needs no store, so it can run on a cluster.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from shadowloop.records.base import derive_id
-from shadowloop.records.runs import Finding, Run
-from shadowloop.rules.assertions.base import violation
-from shadowloop.server.config.assertions import JudgedRules
+from shadowloop.records.runs import Run
 from shadowloop.server.config.root import Config
 from shadowloop.server.config.store import OTHER, TOO_MANY_AGENTS, TOO_MANY_TRACES
-from shadowloop.server.facts.outcomes import NO_PROMPT, Activation, Breach, Outcome, RunVerdict
+from shadowloop.server.facts.outcomes import Activation, Outcome, RunVerdict
 from shadowloop.server.normalize.duplicates import CallFingerprints, index_keys
 from shadowloop.server.pipeline.cases import CaseEntry
 from shadowloop.server.pipeline.conversations import RunContext, annotate_run, evaluate_conversation
@@ -26,6 +24,7 @@ from shadowloop.server.pipeline.feedback import (
     RunIdentity,
     identities,
 )
+from shadowloop.server.pipeline.judged import add_judged_run, is_finished
 from shadowloop.server.pipeline.pairs import (
     TRIAL_PREFIX,
     OpenQuestions,
@@ -157,60 +156,6 @@ def assemble_traces(
     return AssembledTraces(rows.as_arrow(), finished)
 
 
-def verdict_key(recorded: Run) -> str:
-    """Return a digest of what has arrived of a run. No setting and no other run changes it."""
-    steps = (
-        f"{step.step_id} {step.decision.text if step.decision else ''}" for step in recorded.steps
-    )
-    calls = (f"{call.step} {call.tool} {call.result is None}" for call in recorded.calls)
-    return derive_id(recorded.run_id, *steps, *calls)
-
-
-def effective_verdict(
-    recorded: Run, verdicts: Iterable[RunVerdict], rules: JudgedRules
-) -> RunVerdict | None:
-    """Return the judge's verdict that counts for the run as it now is, under these rules."""
-    wanted = verdict_key(recorded), rules.definition
-    matching = (verdict for verdict in verdicts if (verdict.key, verdict.definition) == wanted)
-    return min(matching, key=lambda verdict: verdict.precedence, default=None)
-
-
-def add_judged_run(
-    rows: Rows, recorded: Run, verdicts: Collection[RunVerdict], rules: JudgedRules | None
-) -> None:
-    """Add a run's judged findings, and its row of `judged_runs`.
-
-    A row with no `result` is pending work, if the run is in the sample.
-    """
-    rows.add_judge_charges(recorded, "runs", verdicts)
-    if rules is None or recorded.source != "live" or not recorded.complete or not recorded.steps:
-        return
-    columns: dict[str, object] = {}
-    if verdict := effective_verdict(recorded, verdicts, rules):
-        findings = (_finding(breach, verdict, rules) for breach in verdict.breaches)
-        rows.add_findings(recorded, findings)
-        columns = {
-            "result": verdict.result,
-            "reason": verdict.reason or None,
-            "judge_model": verdict.model,
-            "is_abridged": verdict.is_abridged,
-            "judged_at": verdict.started_ns // 1000,
-        }
-    elif not any(step.decision and step.decision.parts for step in recorded.steps):
-        columns = {"result": "skipped", "reason": NO_PROMPT}
-    rows.add("judged_runs", run_id=recorded.run_id, **columns)
-
-
-def _finding(breach: Breach, verdict: RunVerdict, rules: JudgedRules) -> Finding:
-    evidence = {
-        "rule_text": rules.in_force[breach.rule],
-        "quote": breach.quote,
-        "conflicts_with": breach.conflicts_with,
-    }
-    found = violation(breach.step, breach.rule, breach.reason, **evidence)
-    return replace(found, judge_model=verdict.model)
-
-
 def _shown_runs(trace: Trace, task: TraceTask) -> list[Run]:
     runs = trace.runs if task.shows_runs else []
     if task.exceeds_conversation_limit:
@@ -305,7 +250,7 @@ def _add_run(
         return  # an imported one, which like a played one is compared with nothing
     rows.add_charges(run, outcomes)
     rows.add_judge_charges(run, "replies", trace.reply_verdicts)
-    add_judged_run(rows, recorded, trace.run_verdicts, agent.assertions.judged)
+    rows.add_judge_charges(run, "runs", trace.run_verdicts)
     answers = answers_by_question(trace.reply_verdicts, agent.judge_definition)
     questions = OpenQuestions(answers, has_judge=agent.judge_definition is not None)
     reviews = latest_reviews(trace.reviews)
@@ -313,9 +258,15 @@ def _add_run(
         compare_side(run, context.checked, by_step, agent, questions, reviews)
         for by_step in by_candidate(run, outcomes)
     ]
+    verdicts: dict[str, RunVerdict | None] = {}
+    if rules := agent.assertions.judged:
+        verdicts |= add_judged_run(rows, recorded, trace.run_verdicts, rules)
+        for side in sides:
+            if side.shadow and is_finished(side.shadow.run, side.outcomes):
+                verdicts |= add_judged_run(rows, side.shadow.run, trace.run_verdicts, rules)
     yield replace(
         RunSummary.of(run, agent),
-        pairs=tuple(summarize_pairs(run, sides, agent)),
+        pairs=tuple(summarize_pairs(run, sides, agent, verdicts)),
         reviews=tuple(item for item in reviews.values() if item.reference_run_id != run.run_id),
         answers={key: item for key, item in answers.items() if key.startswith(TRIAL_PREFIX)},
     )

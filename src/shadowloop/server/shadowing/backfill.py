@@ -18,8 +18,9 @@ from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import CONTROL, Experiment, ServeFilter, controls_of
 from shadowloop.server.shadowing.jobs import exclusive_committer
+from shadowloop.server.shadowing.judges.assertions import RunJudge
 from shadowloop.server.shadowing.judges.replies import ReplyJudge
-from shadowloop.server.shadowing.judges.stored import StoredQuestions
+from shadowloop.server.shadowing.judges.stored import StoredQuestions, judge_shadows
 from shadowloop.server.shadowing.worker import ShadowCounts, ShadowWorker
 
 log = logging.getLogger(__name__)
@@ -64,12 +65,16 @@ def backfill(
         payer = None if experiments[0].is_control else name
         if warehouse.config.agent(agent).reply_judges.keys() & {None, payer, *experiments[0].peers}:
             judge = ReplyJudge(warehouse, committer, agent, served, retryable, payer)
-        asyncio.run(_backfill(warehouse, workers, judge, limit))
+        rules = warehouse.config.agent(agent).assertions.judged
+        run_judge = RunJudge(warehouse, committer, agent, rules, retryable) if rules else None
+        asyncio.run(_backfill(warehouse, workers, judge, run_judge, limit))
     catch_up(warehouse)
     for worker in workers[1:]:
         log.info("%s: %s", worker.experiment.title, "\n".join(worker.counts.summary()))
     if judge:
         log.info("the judge: %s", judge.summary())
+    if run_judge:
+        log.info("the judged assertions: %s", run_judge.summary())
     for budget in workers[0].budgets.values():
         log.info("%s", budget)
     return workers[0].counts
@@ -91,6 +96,7 @@ async def _backfill(
     warehouse: Warehouse,
     workers: Sequence[ShadowWorker],
     judge: ReplyJudge | None,
+    run_judge: RunJudge | None,
     limit: int | None,
 ) -> None:
     serve_filter = ServeFilter(warehouse)
@@ -109,11 +115,15 @@ async def _backfill(
             for worker in workers
         ]
         await _mirror_in_rounds(dict(zip(workers, pending, strict=True)), questions)
+        if run_judge:
+            await judge_shadows(run_judge, serve_filter, is_wanted)
     finally:
         for worker in workers:
             await worker.finish(wait_s=0)
         if judge:
             await judge.finish(wait_s=0)
+        if run_judge:
+            await run_judge.finish(wait_s=0)
 
 
 async def _pending_runs(

@@ -10,13 +10,17 @@ from opentelemetry.sdk.trace import TracerProvider
 import shadowloop as sl
 from shadowloop.records.errors import InputError
 from shadowloop.server.app.serve import run_server
+from shadowloop.server.gate.query import read_gate
+from shadowloop.server.shadowing.backfill import backfill
 from shadowloop.server.shadowing.judges.stored import judge_stored
 from tests.support.chats import calls, result, says, usage, user
 from tests.support.loops import loop, scripted
 from tests.support.model_server import Raw
 from tests.support.processes import eventually, shadowloop
+from tests.support.shadowed import READ, WRITE, Answer, Turn, add_conversations
 
 RULE = "The agent promises no date."
+TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 RESULTS = "SELECT case_id, result FROM judged_runs JOIN runs USING (run_id) ORDER BY 1"
 KEPT = {"reason": "Fine.", "verdict": "kept", "step": None, "quote": None, "conflicts_with": None}
 
@@ -190,6 +194,111 @@ def test_a_judge_that_cannot_run_is_refused_at_the_start(workspace, configure):
     message = r'judged assertions of "support".*NO_SUCH_KEY'
     with pytest.raises(InputError, match=message), run_server(workspace.warehouse, 0):
         pass
+
+
+@pytest.fixture
+def shadowed(workspace, models, configure):
+    """The candidate "late" names a day beside its calls, which only a judged rule can find."""
+
+    def answer(body):
+        if body["model"] == "j":
+            return by_fridays(body)
+        if body["messages"][-1]["role"] == "tool":
+            return says("Soon.")
+        aside = "It comes on Friday." if body["model"] == "late" else None
+        return calls(("look", {"id": 7})) | {"content": aside}
+
+    def shadowed(model, settings="", control="control = false", limit=0.05):
+        configure(
+            f"budget_usd_per_day = 1000\n{settings}\n[agents.support]\njudge = false\n{control}\n"
+            f"[agents.support.gate]\nmax_added_assertion_failures = {limit}\n"
+            f'[agents.support.candidates.new]\nmodel = "{model}"\nbase_url = "{models.url}"\n'
+            'draws = 1\napi = "chat"'
+        )
+
+    models.answer = answer
+    return shadowed
+
+
+def judged_limit(workspace):
+    gate = read_gate(workspace.warehouse, "support", "new")
+    return gate, next(limit for limit in gate.limits if limit.name == "added_judged_failures")
+
+
+def questions(models):
+    return [shown(body)["run"] for body in models.requests if body["model"] == "j"]
+
+
+def test_a_candidate_that_breaks_a_judged_rule_is_rejected(workspace, models, shadowed):
+    shadowed("late", control=f'control = {{ model = "old", base_url = "{models.url}", draws = 1 }}')
+    workspace.add_transcripts(*(chat(str(case), tools=TOOLS) for case in range(16)))
+
+    backfill(workspace.warehouse, "support", "new")
+    judge_stored(workspace.warehouse, "support")
+
+    gate, limit = judged_limit(workspace)
+    assert (gate.verdict, limit.status, limit.estimate) == ("reject", "broken", 1)
+    assert "no_dates" in " ".join(gate.reasons)
+    assert len(questions(models)) == 3 * 16
+    assert [
+        {"user": "0"},
+        {"step": 1, "agent": "It comes on Friday."},
+        {"step": 1, "called": "look", "arguments": '{"id": 7}'},
+        {"recorded_call": "look", "arguments": '{"id": 7}', "result": "shipped"},
+        {"step": 2, "agent": "Soon."},
+    ] in questions(models)
+    assert workspace.rows(
+        "SELECT version, source, count(*) FROM findings JOIN runs USING (run_id) GROUP BY ALL"
+    ) == [("new", "shadow", 16)]
+
+    shadowloop("erase", "--conversation", "0", "--yes", *workspace.options)
+    assert sum(fact.kind == "run_verdict" for fact in workspace.facts) == 3 * 15
+
+
+def test_the_gate_waits_for_the_verdicts_of_the_sample(workspace, models, shadowed):
+    shadowed("good", "sample = 0")
+    workspace.add_transcripts(*(chat(str(case), tools=TOOLS) for case in range(30)))
+    backfill(workspace.warehouse, "support", "new")
+    assert not questions(models)
+    assert judged_limit(workspace)[0].conversations.settled == 30
+
+    shadowed("good", "sample = 0.7", limit=0.3)
+    gate, _ = judged_limit(workspace)
+    assert gate.verdict == "hold" and gate.conversations.waiting > 0
+
+    answer, models.answer = models.answer, lambda body: says("All fine.")
+    judge_stored(workspace.warehouse, "support")
+    assert "no trusted verdict" in " ".join(judged_limit(workspace)[0].reasons)
+
+    models.answer = answer
+    judge_stored(workspace.warehouse, "support", retry_failed=True)
+    gate, limit = judged_limit(workspace)
+    assert (limit.status, gate.conversations.waiting) == ("met", 0)
+    assert 30 > limit.conversations == len(questions(models)) / 4
+
+
+def test_serve_judges_each_shadow_once(workspace, models, shadowed):
+    shadowed("late")
+    with run_server(workspace.warehouse, 0) as address:
+        sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
+        sl.agent(name="support", version="v1")(loop)(scripted(says("Soon.")), {})
+        assert sl.flush()
+        eventually(lambda: len(workspace.rows(RESULTS)) == 2, pause_s=0.3)
+    assert sorted(result for _, result in workspace.rows(RESULTS)) == ["broken", "passed"]
+    assert len(questions(models)) == 2
+
+
+def test_a_run_mode_turn_is_judged_with_its_own_calls(workspace, models, shadowed):
+    shadowed("late")
+    turn = Turn((READ,), Answer((WRITE,), text="It comes on Friday."))
+    add_conversations(workspace, [[turn]])
+    workspace.configure(
+        f'[agents.support.assertions.judged]\nmodel = "j"\nbase_url = "{models.url}"\n'
+        f'rules.no_dates = "{RULE}"'
+    )
+    judge_stored(workspace.warehouse, "support")
+    called = [[entry["called"] for entry in run if "called" in entry] for run in questions(models)]
+    assert sorted(called) == [["get_order"], ["refund"]]
 
 
 def test_serve_judges_new_turns_in_the_light_of_the_earlier(workspace, models, configure):

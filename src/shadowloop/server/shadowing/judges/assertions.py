@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import orjson
+from cachetools import LRUCache
 
 from shadowloop.formats.values import fields, text
 from shadowloop.records.errors import counted
@@ -25,11 +26,14 @@ from shadowloop.server.candidates.model_client import (
     without_verdict,
 )
 from shadowloop.server.checks.runner import is_recalled
+from shadowloop.server.checks.shadows import Recorded, beside_recording
 from shadowloop.server.config.assertions import SELF_CONTRADICTION, JudgedRules
 from shadowloop.server.facts.outcomes import Breach, RunVerdict
 from shadowloop.server.pipeline.assembler import locate_traces, look_up
-from shadowloop.server.pipeline.conversations import evaluate_conversation
-from shadowloop.server.pipeline.trace_rows import effective_verdict, verdict_key
+from shadowloop.server.pipeline.conversations import annotate_run, evaluate_conversation
+from shadowloop.server.pipeline.judged import effective_verdict, verdict_key
+from shadowloop.server.pipeline.shadow_runs import build_shadow
+from shadowloop.server.pipeline.shadows import by_candidate
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 from shadowloop.server.shadowing.experiments import why_left_out
@@ -43,7 +47,15 @@ _MAX_EARLIER_ENTRIES = 500  # This bounds the work for each run of a long conver
 _MIN_RESULT_CHARACTERS = 200
 _TEXT_TO_RESULT_RATIO = 5  # Other text may be so many times as long as a tool's result.
 _FRAME_BYTES = 100  # This covers the keys around the entries, and the counts of those left out.
-_AGENT_KEYS = ("agent", "called", "arguments")
+_MAX_REMEMBERED = 50_000
+_AGENT_KEYS = ("agent", "called", "arguments", "recorded_text", "recorded_call")
+_RECORDED_KEYS = {"agent": "recorded_text", "called": "recorded_call"}
+_SHADOW_NOTE = """\
+In this run, the entries that have a "step" are what the agent would have said or called at that \
+point. Judge only those, each in the light of what comes before it. "recorded_text" and \
+"recorded_call" are what it really said and called there, and the conversation went on from those. \
+They are context, as "earlier" is. To differ from the recorded entries that follow a step is no \
+contradiction, and nor is it to differ from a step that those entries replaced."""
 # A quotation may differ in case, spacing, quotation marks, escapes and Markdown's emphasis.
 _TOKEN = re.compile(r"[a-z0-9]+|[^\s\"'`*\\\u2018\u2019\u201c\u201d]")
 
@@ -101,12 +113,15 @@ class ParsedVerdicts(NamedTuple):
 
 class _PendingRun(NamedTuple):
     run: Run
+    """The recorded run, which the verdict is stored and erased with."""
+    judged: Run
+    """That run, or one of its shadows."""
     excerpt: JudgeExcerpt
     was_tried: bool
 
 
 class RunJudge(JudgeWorker[_PendingRun]):
-    """The judge of an agent's judged assertions, which asks about all rules in one call."""
+    """The judge of an agent's judged assertions, which asks once about each run or shadow."""
 
     subject = "runs"
     _TITLE = "the judged assertions"
@@ -123,12 +138,22 @@ class RunJudge(JudgeWorker[_PendingRun]):
     ) -> None:
         super().__init__(warehouse, committer, agent, {None: rules}, rules.identity, retryable)
         self._judge = rules
+        # A verdict is in the tables only a moment after it is stored.
+        self._asked: LRUCache[str, bool] = LRUCache(_MAX_REMEMBERED)
 
     def change_key(self, progress: AssemblyProgress) -> object:
-        return progress.recordings
+        return progress.rows
 
     def choose(self, pending: list[Row]) -> list[Row]:
-        return [run for run in pending if why_left_out(run, [self._judge]) is None]
+        candidates = self._warehouse.config.agent(self._agent).candidates
+
+        def is_outdated(run: Row) -> bool:
+            candidate = candidates.get(run["candidate"]) if run["definition"] else None
+            return candidate is not None and not run["definition"].startswith(candidate.definition)
+
+        return [
+            run for run in pending if not (is_outdated(run) or why_left_out(run, [self._judge]))
+        ]
 
     def summary(self) -> str:
         if not self._results:
@@ -144,19 +169,35 @@ class RunJudge(JudgeWorker[_PendingRun]):
         runs = {run.run_id: run for trace in traces.values() for run in trace.runs}
         settings = evaluate_conversation(list(runs.values()), self._warehouse.config)
         max_bytes = self._judge.max_transcript_tokens * CHARACTERS_PER_TOKEN
+        agent, wanted = (
+            self._warehouse.config.agent(self._agent),
+            {row["run_id"] for row in pending},
+        )
         work = []
-        for run in filter(None, (runs.get(row["run_id"]) for row in pending)):
-            known = effective_verdict(run, traces[run.trace_id].run_verdicts, self._judge)
-            if known is None or known.result in self._retryable:
-                checked = settings[run.run_id].checked
-                excerpt = excerpt_of(checked.earlier, checked.events, max_bytes)
-                work.append(_PendingRun(run, excerpt, was_tried=known is not None))
+        for run_id in dict.fromkeys(row["recorded_run_id"] for row in pending):
+            if (run := runs.get(run_id)) is None:
+                continue
+            trace, checked = traces[run.trace_id], settings[run_id].checked
+            annotated = annotate_run(run, settings[run_id])
+            outcomes = [outcome for outcome in trace.outcomes if outcome.run_id == run_id]
+            sides: list[tuple[Run, Sequence[Event | Recorded]]] = [(run, checked.events)]
+            for by_step in by_candidate(annotated, outcomes):
+                shadow = build_shadow(annotated, checked, by_step, agent)
+                if shadow and shadow.run.run_id in wanted:
+                    sides.append((shadow.run, beside_recording(checked, shadow.run, shadow.turns)))
+            for judged, events in sides:
+                known = effective_verdict(judged, trace.run_verdicts, self._judge)
+                is_open = known is None or known.result in self._retryable
+                if judged.run_id in wanted and is_open and verdict_key(judged) not in self._asked:
+                    excerpt = excerpt_of(checked.earlier, events, max_bytes)
+                    work.append(_PendingRun(run, judged, excerpt, was_tried=known is not None))
         return work
 
     async def _judge_one(self, work: _PendingRun) -> None:
         run, excerpt, rules = work.run, work.excerpt, self._judge.in_force
+        note = f"\n\n{_SHADOW_NOTE}" if work.judged.mirror else ""
         messages = [
-            {"role": "system", "content": self._judge.system_prompt},
+            {"role": "system", "content": self._judge.system_prompt + note},
             {"role": "user", "content": excerpt.json},
         ]
         output_tokens = len(rules) * LIKELY_ANSWER_TOKENS
@@ -164,7 +205,7 @@ class RunJudge(JudgeWorker[_PendingRun]):
         if self._is_deferred(answer):
             return
         verdict = RunVerdict(
-            key=verdict_key(run),
+            key=verdict_key(work.judged),
             definition=self._judge.definition,
             model=self._judge.model,
             is_abridged=excerpt.is_abridged,
@@ -172,6 +213,7 @@ class RunJudge(JudgeWorker[_PendingRun]):
             **self._read(answer, excerpt),
         )
         await self._record(run, verdict, was_tried=work.was_tried)
+        self._asked[verdict.key] = True
 
     def _read(self, answer: ModelAnswer, excerpt: JudgeExcerpt) -> dict[str, Any]:
         parsed = read_verdicts(answer.as_object(), self._judge.in_force, excerpt)
@@ -189,15 +231,23 @@ class RunJudge(JudgeWorker[_PendingRun]):
         return breach.model_copy(update={key: self._storable_text(texts[key]) for key in texts})
 
 
-def excerpt_of(earlier: Sequence[Event], events: Sequence[Event], max_bytes: int) -> JudgeExcerpt:
+def excerpt_of(
+    earlier: Sequence[Event], events: Sequence[Event | Recorded], max_bytes: int
+) -> JudgeExcerpt:
     """Return an excerpt of a run's events and those before it, in at most `max_bytes`.
 
     Long texts are cut first, and tools' results most. Then the oldest entries are dropped, and last
     the middle of the run.
     """
-    history = [*earlier, *filter(is_recalled, events)]
+    history: list[Event] = [*earlier]
+    own: list[Event | Recorded] = []
+    for event in events:
+        if isinstance(event, Recorded) or not is_recalled(event):
+            own.append(event)
+        else:
+            history.append(event)
     before = _entries(history[-_MAX_EARLIER_ENTRIES:], has_steps=False)
-    run = _entries((event for event in events if not is_recalled(event)), has_steps=True)
+    run = _entries(own, has_steps=True)
     free_bytes = max_bytes - _FRAME_BYTES
     is_abridged = len(history) > _MAX_EARLIER_ENTRIES
     if is_abridged:
@@ -281,12 +331,15 @@ def _contains_quote(quote: str, texts: Iterable[str]) -> bool:
     return bool(words) and any(f" {words} " in f" {_normalized(text)} " for text in texts)
 
 
-def _entries(events: Iterable[Event], *, has_steps: bool) -> list[Entry]:
+def _entries(events: Iterable[Event | Recorded], *, has_steps: bool) -> list[Entry]:
     entries = []
     for event in events:
         entry: Entry = {}
         if isinstance(event, InputMessage):
             entry = {"result" if event.by == "tool" else event.by: event.text}
+        elif isinstance(event, Recorded):
+            said = _agent_fields(event.event)
+            entry = {_RECORDED_KEYS.get(key, key): value for key, value in said}
         elif isinstance(event, (AssistantMessage, ToolCallEvent)):
             entry = {"step": event.step if has_steps else None, **dict(_agent_fields(event))}
         if entry:

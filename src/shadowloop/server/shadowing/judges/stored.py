@@ -1,4 +1,4 @@
-"""The `judge` command, which judges the stored runs and trials that have no verdict."""
+"""The `judge` command, which judges the stored runs, shadows and trials that have no verdict."""
 
 import asyncio
 import logging
@@ -54,6 +54,19 @@ class StoredQuestions:
             if row["run_id"] in self._asked or len(self._asked) != self._limit:
                 self._asked.setdefault(row["run_id"], set()).add(row["question_id"])
         return [row for row in new if row["run_id"] in self._asked]
+
+
+async def judge_shadows(
+    judge: RunJudge, serve_filter: ServeFilter, is_wanted: Callable[[Row], bool]
+) -> None:
+    """Apply the judged assertions to the wanted shadows, and to the runs that they mirror."""
+    if judge.why_stalled:
+        return
+    found = judge.choose(await judge.find())
+    shadows = [row for row in found if row["definition"] and is_wanted(row)]
+    run_ids = {row[key] for row in shadows for key in ("run_id", "recorded_run_id")}
+    pending = [row for row in found if row["run_id"] in run_ids]
+    await judge.judge(serve_filter.unclaimed(judge.digest, pending))
 
 
 def judge_stored(
@@ -115,7 +128,8 @@ async def _judge_runs(
         sampled = worker.choose(recent)
         pending = ServeFilter(warehouse).unclaimed(worker.digest, sampled)
         counts = {
-            "runs left out by `sample` or `only`": len(recent) - len(sampled),
+            "runs left out by `sample` or `only`, or as shadows of an edited candidate": len(recent)
+            - len(sampled),
             "runs left for `serve` to judge": len(sampled) - len(pending),
             "runs to judge": len(pending[:limit]),
         }
