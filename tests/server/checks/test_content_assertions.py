@@ -11,6 +11,8 @@ from shadowloop.records.runs import ToolCall
 from shadowloop.server.checks.false_success import find_claims
 from shadowloop.server.checks.runner import AssertionRunner
 from shadowloop.server.config.root import parse_config
+from tests.support.dialogues import findings_of, run_of
+from tests.support.playback import read_transcripts
 
 REFUND = {
     "type": "object",
@@ -498,6 +500,13 @@ def test_judging_another_choice_changes_no_later_finding(events, other):
         plain.process([event])
         asked.process([event])
         assert asked.finalize() == plain.finalize()
+
+
+def test_few_of_an_assistants_successful_runs_are_marked(data):
+    transcripts = read_transcripts(data / "assistant" / "runs.jsonl.gz")
+    successful = [run_of(transcript) for transcript in transcripts if transcript["success"]]
+    agent = agent_with()
+    assert sum(bool(findings_of(run, agent)) for run in successful) <= 0.03 * len(successful)
 
 
 def test_claims_are_read_without_knowing_the_calls():

@@ -46,6 +46,7 @@ PAIR_FILTER_BY_LIMIT: dict[str, Show] = {
     "added_failures": "failed",
     "added_trips": "tripped",
     "added_assertion_failures": "broke_assertion",
+    "added_judged_failures": "broke_assertion",
 }
 """The pairs that count against each limit. The other limits are about whole runs."""
 

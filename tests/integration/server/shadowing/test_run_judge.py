@@ -251,8 +251,9 @@ def test_a_candidate_that_breaks_a_judged_rule_is_rejected(workspace, models, sh
         "SELECT version, source, count(*) FROM findings JOIN runs USING (run_id) GROUP BY ALL"
     ) == [("new", "shadow", 16)]
 
-    shadowloop("erase", "--conversation", "0", "--yes", *workspace.options)
-    assert sum(fact.kind == "run_verdict" for fact in workspace.facts) == 3 * 15
+    shadowloop("erase", "--conversation", "0", *workspace.options)
+    assert len(workspace.rows(RESULTS)) == 3 * 15
+    assert workspace.value("SELECT count(*) FROM findings") == 15
 
 
 def test_the_gate_waits_for_the_verdicts_of_the_sample(workspace, models, shadowed):

@@ -199,6 +199,7 @@ def _members(assessment: Assessment) -> pa.Table:
     rows = assessment.evidence.conversations
     is_forgiven = np.pad(assessment.is_forgiven, (0, len(rows) - len(assessment.settled)))
     is_flagged = rows.flags("tripped") | rows.flags("broke_assertion")
+    is_flagged |= rows.lists_any("judged_rules", *rows.counts_of("judged_rules"))
     parts = []
     for name in ("candidate_run_ids", "further_run_ids", "control_run_ids"):
         run_ids, is_control = rows.table[name].combine_chunks(), name == "control_run_ids"

@@ -4,7 +4,7 @@ WITH flagged AS (
     SELECT
         coalesce(trial_id, run_id) AS candidate_run_id,
         bool_or(list_contains($trip_rules, rule) AND NOT is_warning) AS tripped,
-        bool_or(is_assertion AND judge_model IS NULL) AS broke_assertion
+        bool_or(is_assertion) AS broke_assertion
     FROM findings
     LEFT JOIN stored.trial_runs USING (run_id)
     GROUP BY ALL
