@@ -31,8 +31,10 @@ spec:
     metadata:
       labels:
         {{- merge (include "shadowloop.labels" $ | fromYaml) $selector $pod.labels | toYaml | nindent 8 }}
+      {{- with $pod.annotations }}
       annotations:
-        {{- merge (dict "checksum/config" (sha256sum $.Values.config)) $pod.annotations | toYaml | nindent 8 }}
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ $pod.serviceAccountName | default $name | quote }}
       automountServiceAccountToken: false
@@ -115,6 +117,7 @@ spec:
           securityContext:
             {{- toYaml $pod.containerSecurityContext | nindent 12 }}
           volumeMounts:
+            # With no subPath, an edit of the ConfigMap reaches the running pod, which applies it.
             - {name: config, mountPath: /etc/shadowloop, readOnly: true}
             - {name: scratch, mountPath: /tmp}
             {{- if $.Values.s3.store }}

@@ -111,7 +111,11 @@ def ingesting(workspace, settings, before_commit=None, admission=None):
         with (
             Committer(ingest) as committer,
             consuming(
-                settings, committer, Masker(Privacy()), ingest.meters, admission or Admission()
+                settings,
+                committer,
+                lambda: Masker(Privacy()),
+                ingest.meters,
+                admission or Admission(),
             ),
         ):
             yield ingest

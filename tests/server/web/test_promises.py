@@ -60,9 +60,10 @@ COLUMNS = {
     "shadow_steps": "agent candidate definition run_id step result reason reply started_at masked mode left_out",
     "reviews": (
         "agent reference candidate definition mode case_id reference_run_id candidate_run_id "
-        "step verdict note is_blind reviewed_at has_lapsed"
+        "step verdict note is_blind reviewed_at has_lapsed reviewer"
     ),
     "feedback": "agent run_id conversation_id case_id success comment given_at run_ids is_replaced",
+    "candidate_history": "agent candidate changed_at event verdict reason definition reference basis",
     "judged_runs": "run_id result reason judge_model is_abridged judged_at",
     "replays": "replay_id agent suite seed started_at",
     "replay_trials": (

@@ -27,6 +27,7 @@ TOKEN_ADVICE = "`openssl rand -hex 32` makes one"
 _MIN_TOKEN_LENGTH = 16
 _MAX_FILE_BYTES = 64 * 1024
 _TOKEN = re.compile(r"[A-Za-z0-9._~+/=-]+")  # what RFC 6750 allows after "Bearer"
+_NAME = re.compile(r"[\w.@+'-]{1,64}")
 
 RefusalReason = Literal["token", "host", "cross_site"]
 
@@ -48,6 +49,8 @@ class Tokens:
     send: Sequence[str] = field(default=(), repr=False)
     read: Sequence[str] = field(default=(), repr=False)
     gate: Sequence[str] = field(default=(), repr=False)
+    names: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The name of each token that was given as `name:token`."""
 
     def of(self, purpose: Purpose) -> Sequence[str]:
         """Return the tokens accepted for a purpose.
@@ -99,7 +102,8 @@ def read_tokens(environment: Mapping[str, str]) -> Tokens:
                     f"one token is in both {TOKEN_VARIABLES[owner]} and "
                     f"{TOKEN_VARIABLES[purpose]}; give each its own: {TOKEN_ADVICE}"
                 )
-    return Tokens(found["send"], found["read"], found["gate"])
+    names = {token: name for tokens in found.values() for token, name in tokens.items() if name}
+    return Tokens(list(found["send"]), list(found["read"]), list(found["gate"]), names)
 
 
 class Refusal(NamedTuple):
@@ -154,13 +158,18 @@ class RefusalLog:
             log.warning("refused a request: %s", refusal.message)
 
 
-def _tokens_in(variable: str, environment: Mapping[str, str]) -> list[str]:
-    tokens = []
+def _tokens_in(variable: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return each token with its name, which may be empty."""
+    tokens: list[tuple[str, str]] = []
     if variable in environment:
         tokens += _parse(environment[variable], variable)
     if (path := environment.get(f"{variable}_FILE")) is not None:
         tokens += _parse(_read_token_file(path, f"{variable}_FILE"), f"{path} ({variable}_FILE)")
-    return tokens
+    names: dict[str, str] = {}
+    for token, name in tokens:
+        if names.setdefault(token, name) != name:
+            raise InputError(f"one token of {variable} has two names; give each person their own")
+    return names
 
 
 def _read_token_file(path: str, variable: str) -> str:
@@ -175,18 +184,23 @@ def _read_token_file(path: str, variable: str) -> str:
     return text
 
 
-def _parse(text: str, place: str) -> list[str]:
-    tokens = text.replace(",", " ").split()
+def _parse(text: str, place: str) -> list[tuple[str, str]]:
+    tokens = [entry.rpartition(":") for entry in text.replace(",", " ").split()]
     if not tokens:
         # A secret that failed to load must not open the server.
         raise InputError(f"{place} holds no token; give one, or unset the variable")
-    for number, token in enumerate(tokens, start=1):
+    for number, (name, colon, token) in enumerate(tokens, start=1):
+        if colon and not _NAME.fullmatch(name):
+            raise InputError(
+                f"the name of token {number} of {place} must be 1 to 64 letters, digits or "
+                ". _ @ + ' -, as in ana:TOKEN"
+            )
         if len(token) < _MIN_TOKEN_LENGTH or not _TOKEN.fullmatch(token):
             raise InputError(
                 f"token {number} of {place} must be at least {_MIN_TOKEN_LENGTH} characters, all "
                 f"of A-Z a-z 0-9 . _ ~ + / = -; {TOKEN_ADVICE}"
             )
-    return tokens
+    return [(token, name) for name, _, token in tokens]
 
 
 def _digest(token: str) -> bytes:

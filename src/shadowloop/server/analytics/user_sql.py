@@ -10,6 +10,7 @@ import duckdb
 import pyarrow as pa
 
 from shadowloop.records.errors import InputError
+from shadowloop.server.analytics.history import history_table
 from shadowloop.server.analytics.queries import (
     Connection,
     sql_text,
@@ -22,8 +23,8 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 
 VIEWS = (
     *("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews"),
-    "feedback",
     *("judged_runs", "replays", "replay_trials", "replay_turns"),
+    *("feedback", "candidate_history"),
 )
 
 # A query that lists the catalog must see every view, whichever of them it names.
@@ -53,6 +54,8 @@ def select(
     """
 
     def run(connection: Connection) -> pa.Table:
+        if "candidate_history" in query.lower() or _LISTS_CATALOG.search(query.lower()):
+            connection.register("candidate_history", history_table(warehouse.store))
         if bounds:
             connection.execute("SET threads = 1; SET temp_directory = ''")
             connection.execute("SET memory_limit = ?", [f"{bounds.memory_mb}MB"])

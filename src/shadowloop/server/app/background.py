@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -53,22 +53,23 @@ class CommitSignal:
         return time.monotonic() - self._last_s > _IDLE_S
 
 
-def assembly_task(warehouse: Warehouse, commits: CommitSignal) -> LeaderTask[None]:
+def assembly_task(warehouse: Warehouse, commits: CommitSignal, spared_key: str) -> LeaderTask[None]:
     """Return the task that keeps the derived tables up to date.
 
     It holds the assembler's lock for as long as it can, so that other processes only read.
+    `spared_key` names tables that are still read, however long they have lain unchanged.
     """
     return LeaderTask(
         warehouse.store,
         "assembly",
         lambda: Assembler(warehouse),
-        lambda assembler: _run_assembly(warehouse, assembler, commits),
+        lambda assembler: _run_assembly(warehouse, assembler, commits, spared_key),
     )
 
 
 @contextmanager
 def _run_assembly(
-    warehouse: Warehouse, assembler: Assembler, commits: CommitSignal
+    warehouse: Warehouse, assembler: Assembler, commits: CommitSignal, spared_key: str
 ) -> Iterator[None]:
     reader = FactReader(warehouse.store)
     last_goal: Watermarks | None = None
@@ -78,7 +79,7 @@ def _run_assembly(
         nonlocal last_goal, changed_s, quiet_until_s
         if last_goal is None:
             with log_errors("deleting unused tables"):
-                assembler.drop_unused_tables()
+                assembler.drop_unused_tables(spared_key)
         else:
             commits.event.wait(max(_POLL_S, warehouse.store.poll_s))
         commits.event.clear()
@@ -107,7 +108,7 @@ def _run_assembly(
 
 @contextmanager
 def run_compaction(
-    warehouse: Warehouse, writer: FactWriter, commits: CommitSignal
+    newest: Callable[[], Warehouse], writer: FactWriter, commits: CommitSignal
 ) -> Iterator[None]:
     """Merge this writer's fact files in the background.
 
@@ -115,12 +116,13 @@ def run_compaction(
     has stalled.
     """
     assembled, moved_s, quiet_until_s = 0, time.monotonic(), 0.0
-    pause_s = 2 * max(_POLL_S, warehouse.store.poll_s)
+    pause_s = 2 * max(_POLL_S, newest().store.poll_s)
 
     def merge_once() -> float:
         nonlocal assembled, moved_s, quiet_until_s
         if commits.is_idle and time.monotonic() < quiet_until_s:
             return pause_s
+        warehouse = newest()
         reached = warehouse.watermarks().get(writer.name, 0)
         if reached != assembled or commits.is_idle:
             assembled, moved_s = reached, time.monotonic()

@@ -23,7 +23,7 @@ from shadowloop.server.app.sessions import (
 )
 from shadowloop.server.receivers.http import FEEDBACK_PATH, refuse
 from shadowloop.server.storage.backend import StorageBackend
-from shadowloop.server.web.visit import GATE_PATHS, signed_in
+from shadowloop.server.web.visit import GATE_PATHS, signed_in, token_name
 
 PROBES = ("/healthz", "/livez")
 
@@ -46,6 +46,7 @@ class AccessMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = None
         signed_in.set(False)  # A request can inherit the context of the one before it.
+        token_name.set(None)
         if scope["type"] != "lifespan" and scope["path"] not in PROBES:
             try:
                 response = await self._intercept(Request(scope, receive))
@@ -65,10 +66,12 @@ class AccessMiddleware:
         offered = offered_token(request.headers.get("authorization", ""))
         refusal = token_refusal(tokens, purpose, offered)
         if refusal is None:
+            token_name.set(tokens.names.get(offered or ""))
             return None
         if purpose != "send" and tokens.read:
             if await is_signed_in(request, self._sessions):
                 signed_in.set(True)
+                token_name.set(tokens.names.get(self._sessions.token_of(request) or ""))
                 return None
             if "text/html" in request.headers.get("accept", ""):
                 return sign_in_form(request)

@@ -83,11 +83,19 @@ class Sessions:
 
     def _session_of(self, cookie: str) -> str | None:
         """Return the session's name, if a token signed it and its time has not passed."""
+        session = cookie.partition(".")[0]
+        return session if self._signer(cookie) and self._clock() < _expiry_s(session) else None
+
+    def token_of(self, request: Request) -> str | None:
+        """Return the token with which a request's session was started."""
+        return self._signer(_cookie(request))
+
+    def _signer(self, cookie: str) -> str | None:
         session, _, signature = cookie.partition(".")
-        is_signed = cookie.isascii() and any(
-            hmac.compare_digest(_signature(token, session), signature) for token in self._tokens
-        )
-        return session if is_signed and self._clock() < _expiry_s(session) else None
+        for token in self._tokens if cookie.isascii() else ():
+            if hmac.compare_digest(_signature(token, session), signature):
+                return token
+        return None
 
 
 async def is_signed_in(request: Request, sessions: Sessions) -> bool:

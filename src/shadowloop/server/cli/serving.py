@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -107,6 +106,7 @@ def serve(
     from shadowloop.server.access.policy import access_for, checked_tls
     from shadowloop.server.app.serve import run_server
     from shadowloop.server.config.roles import ROLES, format_roles, parse_roles
+    from shadowloop.server.config.watch import ConfigWatch
     from shadowloop.server.pipeline.assembler import check_cluster
 
     roles = parse_roles(role or ())
@@ -114,15 +114,16 @@ def serve(
     tls = checked_tls(tls_cert, tls_key)
     ingests = "ingest" in (roles or ROLES)
     access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
-    # The watch starts before the file is read, so that no edit falls between the two.
     watch = ConfigWatch(config)
     warehouse = open_warehouse(store, config, create=True, cluster=cluster)
     if "assemble" in (roles or ROLES):
         check_cluster(warehouse)
-    with run_server(warehouse, port, grpc_port, access, roles=roles, kafka=brokers) as url:
+    with run_server(
+        warehouse, port, grpc_port, access, roles=roles, kafka=brokers, watch=watch
+    ) as url:
         log.info("The store is %s, and %s", store, watch.description)
         hint = f"the roles here are {format_roles(roles)}" if roles else _USAGE_HINT
-        _wait_for_signal(url, hint, on_tick=watch.warn_if_changed)
+        _wait_for_signal(url, hint)
 
 
 def assemble(
@@ -151,36 +152,7 @@ def assemble(
         log.info("The tables are up to date.")
 
 
-class ConfigWatch:
-    """Warns when the configuration file changes while `serve` runs."""
-
-    def __init__(self, path: Path | None) -> None:
-        from shadowloop.server.config.file import DEFAULT_PATH
-
-        self._path = (path or DEFAULT_PATH).absolute()
-        self._modified_ns = self._last_modified_ns()
-        self.description = (
-            f"there is no {self._path}, so no candidates and no alert channels"
-            if self._modified_ns is None
-            else f"the configuration {self._path}"
-        )
-
-    def warn_if_changed(self) -> None:
-        """Log a warning, once for each edit."""
-        before, self._modified_ns = self._modified_ns, self._last_modified_ns()
-        if self._modified_ns != before:
-            log.warning("%s has changed; restart `serve` to apply it", self._path)
-
-    def _last_modified_ns(self) -> int | None:
-        try:
-            return self._path.stat().st_mtime_ns
-        except OSError:
-            return None
-
-
-def _wait_for_signal(
-    url: str, hint: str = _USAGE_HINT, on_tick: Callable[[], None] = lambda: None
-) -> None:
+def _wait_for_signal(url: str, hint: str = _USAGE_HINT) -> None:
     """Block until Ctrl-C or SIGTERM.
 
     A second signal then stops the process at once, which is also safe.
@@ -191,6 +163,6 @@ def _wait_for_signal(
         signal.signal(number, lambda *_: stop.set())
     log.info("Listening on %s: %s", url, hint)
     while not stop.wait(0.2):
-        on_tick()
+        pass  # Windows runs a signal's handler only between waits.
     for number in stopping_signals:
         signal.signal(number, signal.SIG_DFL)

@@ -328,6 +328,13 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
         return "step" if self.model else "run"
 
     @property
+    def definition_parts(self) -> dict[str, str]:
+        """A digest of each key that is part of the definition, and of the entry's code."""
+        values = orjson.loads(self._encode_for_digest(_DEFINITION_KEYS))
+        parts = {key: derive_id(orjson.dumps(value)) for key, value in values.items()}
+        return parts | ({"the entry's code": self.code} if self.code else {})
+
+    @property
     def default_control(self) -> "Candidate | None":
         """A control that asks each step's recorded model at this endpoint, or None in run mode."""
         return Candidate(model=AS_RECORDED, **self._connection()) if self.mode == "step" else None

@@ -206,7 +206,7 @@ class AgentConfig(ConfigTable):
         if not isinstance(table, dict):
             return table
         return {
-            path: _parse_tolerance(path, amount) for path, amount in _flatten_keys(table).items()
+            path: _parse_tolerance(path, amount) for path, amount in flatten_keys(table).items()
         }
 
     @field_validator("ignore_arguments", "unordered_arguments", "tolerances")
@@ -232,7 +232,7 @@ class AgentConfig(ConfigTable):
         return controls
 
 
-def _flatten_keys(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten_keys(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return `table` with the keys of nested tables joined by dots.
 
     TOML reads an unquoted key such as refund.amount as a table within a table.
@@ -240,7 +240,7 @@ def _flatten_keys(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= (
-            _flatten_keys(value, f"{prefix}{key}.")
+            flatten_keys(value, f"{prefix}{key}.")
             if isinstance(value, dict)
             else {prefix + key: value}
         )

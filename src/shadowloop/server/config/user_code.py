@@ -1,11 +1,12 @@
 """The code that a configuration names as `module:function`, found from the file's folder."""
 
+import ast
 import importlib.util
 import inspect
 import logging
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from pathlib import Path
@@ -60,6 +61,13 @@ def _load(folder: Path, name: str, role: str, parameters: Sequence[str]) -> tupl
         function = attrgetter(name.partition(":")[2])(module)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's module may raise anything)
         cause = f"{type(error).__name__}: {error}"
+        frames = traceback.extract_tb(error.__traceback__)
+        if own := [
+            frame
+            for frame in frames[1:]
+            if frame.filename != __file__ and folder in Path(frame.filename).parents
+        ]:
+            cause += f" ({Path(own[-1].filename).name}, line {own[-1].lineno})"
         raise InputError(f'the {role} "{name}" cannot be loaded: {cause}') from None
     is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
     if is_async or not callable(function):
@@ -70,7 +78,56 @@ def _load(folder: Path, name: str, role: str, parameters: Sequence[str]) -> tupl
     except TypeError:
         raise InputError(f'the {role} "{name}" must take ({", ".join(parameters)})') from None
     installed = [Path(file)] if (file := getattr(module, "__file__", None)) else []
-    return function, code_digest(folder, name) or source_digest(installed)
+    return function, source_digest(source_files(folder, name)) or source_digest(installed)
+
+
+def source_files(folder: Path, function: str) -> list[Path]:
+    """Return the files of `module:function`, and those in the folder that they import.
+
+    The module's own file is listed even if it is missing.
+    """
+    module = module_path(folder, function)
+    files = [module.with_suffix(".py"), *sorted(module.rglob("*.py"))]
+    known = set(files)
+    for file in files:  # The list grows as it is read.
+        for imported in _imported_files(folder, file):
+            if imported not in known and imported.is_file():
+                known.add(imported)
+                files.append(imported)
+    return files
+
+
+def _imported_files(folder: Path, file: Path) -> Iterator[Path]:
+    """Yield the files that a file's imports would load, if they were in the folder."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):  # Loading it reports the error.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start, prefix = folder, ""
+            if isinstance(node, ast.ImportFrom):
+                prefix = f"{node.module}." if node.module else ""
+                if 0 < node.level <= len(file.parents):
+                    start = file.parents[node.level - 1]
+            for alias in node.names:
+                path, parts = start, (prefix + alias.name).split(".")
+                for part in parts if parts[0] != "shadowloop" else ():
+                    path /= part
+                    yield from (path.with_suffix(".py"), path / "__init__.py")
+
+
+def forget_modules(folder: Path, files: Collection[Path]) -> None:
+    """Make the next import of these files run them again, and let their old modules be freed."""
+    packages = {parent for file in files for parent in file.parents if folder in parent.parents}
+    places = set(map(str, (*files, *packages)))
+    for name, module in list(sys.modules.items()) if places else ():
+        names = getattr(module, "__dict__", {})
+        # A package that is only a folder has no file, but it does hold its old modules.
+        spec = names.get("__spec__")
+        is_folder = spec and not spec.origin and str(folder.joinpath(*name.split("."))) in places
+        if is_folder or names.get("__file__") in places:
+            sys.modules.pop(name, None)
 
 
 def _assertion(folder: Path, name: str) -> CustomAssertion:

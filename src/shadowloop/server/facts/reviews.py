@@ -27,6 +27,8 @@ class Review(BaseModel):
     note: str | None = None
     is_blind: bool
     reviewed_ns: int
+    reviewer: str | None = None
+    """The name of the token that it was given with."""
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
         """Return the fact, which joins the trace of the candidate's run and is erased with it."""

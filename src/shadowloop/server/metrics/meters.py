@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from time import perf_counter
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from shadowloop.server.access.tokens import Purpose, RefusalReason
 from shadowloop.server.ingest.otlp import SpanBatch
@@ -39,6 +39,11 @@ class Meters:
             "shadowloop_commit_duration_seconds",
             "From a request's being parsed to its being on disk.",
             buckets=_COMMIT_BUCKETS_S,
+            registry=self.registry,
+        )
+        self.config_applied = Gauge(
+            "shadowloop_config_last_reload_successful",
+            "0 while an edit of the configuration is refused, and otherwise 1.",
             registry=self.registry,
         )
         # A series that first appeared at 1 would hide that increase from rate().

@@ -147,7 +147,7 @@ class Assembler:
         finally:
             segments.sweep(grace_s)  # This may free the room that the merge lacked.
 
-    def drop_unused_tables(self) -> None:
+    def drop_unused_tables(self, spared_key: str = "") -> None:
         """Delete the tables of other code or configurations that have lain unchanged for a day."""
         store = self._warehouse.store
         store.backend.discard_drafts(DERIVED)
@@ -155,7 +155,7 @@ class Assembler:
             unused = Segments(store.backend, key, {})
             try:
                 if (
-                    key != self._warehouse.key
+                    key not in (self._warehouse.key, spared_key)
                     and store.backend.age_s(unused.folder) > _UNUSED_TABLES_KEPT_S
                 ):
                     with store.lock(f"assembler-{key}").acquire(blocking=False):

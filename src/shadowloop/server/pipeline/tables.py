@@ -102,7 +102,7 @@ SCHEMAS = {
     ),
     "reviews": _table(
         reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, difference=_TEXT, verdict=_TEXT,
-        note=_TEXT, is_blind=_BOOL, reviewed_at=_TIME,
+        note=_TEXT, is_blind=_BOOL, reviewed_at=_TIME, reviewer=_TEXT,
     ),
     # Every attempt, also those that a later one replaced: each was paid for.
     # `model` is one that may have been counted at the assumed price.

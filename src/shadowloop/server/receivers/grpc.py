@@ -1,6 +1,6 @@
 """The OTLP/gRPC receiver. As over HTTP, a request succeeds only once its facts are on disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -38,7 +38,7 @@ _FINISH_S = 10
 @contextmanager
 def serve_grpc(
     committer: Committer,
-    masker: Masker,
+    masker: Callable[[], Masker],
     meters: Meters,
     admission: Admission,
     access: AccessPolicy,
@@ -102,7 +102,7 @@ class _TokenInterceptor(grpc.ServerInterceptor):
 
 def _export_handler(
     committer: Committer,
-    masker: Masker,
+    masker: Callable[[], Masker],
     meters: Meters,
     admission: Admission,
     kind: type[SpanBatch],
@@ -111,7 +111,7 @@ def _export_handler(
         batch = read_protobuf(body, kind)
         admission.trim(batch)
         share.add_parsed(batch)
-        return facts_of(batch, body, masker), batch
+        return facts_of(batch, body, masker()), batch
 
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:

@@ -98,6 +98,12 @@ class Admission:
         self._recent: Counter[tuple[str, str]] = Counter()
         self._earlier: Counter[tuple[str, str]] = Counter()
 
+    def set_limits(self, settings: StoreSettings) -> None:
+        """Follow new settings. Spans that came under another rate do not count against this one."""
+        with self._lock:
+            if settings.max_spans_per_second != self._rate:
+                self._rate, self._rate_clock_s = settings.max_spans_per_second, -math.inf
+
     @contextmanager
     def share(self) -> Iterator[AdmittedRequest]:
         """Yield a request's reservation of memory, and release it on exit."""

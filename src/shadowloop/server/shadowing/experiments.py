@@ -1,7 +1,8 @@
 """Which candidates and controls shadow an agent, which runs each takes, and since when.
 
-Each start of `serve` stores an `Activation` with the digests of its candidates and judges. `serve`
-takes only the runs that end while a digest is active, and leaves older ones to the commands.
+Each start of `serve`, and each edit that it applies, stores an `Activation` with the digests of its
+candidates and judges. `serve` takes only the runs that end while a digest is active, and leaves
+older ones to the commands.
 """
 
 import time
@@ -50,6 +51,11 @@ class Experiment:
     """Whether it is a default control, whose peers pay for its calls."""
     preferred_payer: str | None = None
     """The peer that pays for all the steps that it takes itself."""
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """What its outcomes are stored under."""
+        return self.agent, self.name, self.candidate.definition
 
     @property
     def samplers(self) -> Sequence[Candidate]:

@@ -31,13 +31,15 @@ from shadowloop.server.shadowing.experiments import (
     controls_of,
     experiments_of,
 )
+from shadowloop.server.shadowing.handover import Generation, run_generations
 from shadowloop.server.shadowing.jobs import in_background
 from shadowloop.server.shadowing.judges.assertions import RunJudge
 from shadowloop.server.shadowing.judges.replies import ReplyJudge
 from shadowloop.server.shadowing.judges.worker import JudgeWorker
+from shadowloop.server.shadowing.mirror import Mirror
 from shadowloop.server.shadowing.pending import describe, unmirrorable_runs
 from shadowloop.server.shadowing.queue.dispatcher import Dispatcher, Send
-from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker, mirror_for
+from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker, mirror_for, naming
 from shadowloop.server.storage.fact_writer import Committer
 from shadowloop.server.storage.tasks import (
     AFTER_ERROR_S,
@@ -63,52 +65,75 @@ _MIN_RUNS_FOR_LABEL_WARNING = 20
 _StartPending = Callable[[int, int], Awaitable[list[Row]]]
 """Starts the pending work after a revision and a time, and returns the rows that it found."""
 
+_Backlogs = dict[tuple[str, str, str], dict[int, Experiment]]
+"""For each experiment's identity, its settings by the time from which each was in force."""
+
 
 class LiveShadows:
     """The shadow role, which runs for as long as this context is entered.
 
     Args:
+        newest: Returns the warehouse of the configuration in force.
         is_alone: Whether this is the store's only `serve`, which announces its candidates itself.
     """
 
     def __init__(
         self,
-        warehouse: Warehouse,
+        newest: Callable[[], Warehouse],
         committer: Committer,
         kafka: KafkaSettings | None,
         *,
         is_alone: bool,
     ) -> None:
         """Raises `InputError` for a candidate or judge that cannot be run as configured."""
-        self._warehouse = warehouse
+        self._newest = newest
         self._committer = committer
         self._is_alone = is_alone
         self._kafka = kafka
         self._poller: TaskPoller | None = None
+        self._leader: LeaderTask[Leadership] | None = None
         self._send: Send | None = None
         self._served = ServedModels()
-        self._exit_stack = ExitStack()
-        config = warehouse.config
-        for agent in config.agents:
-            for experiment in experiments_of(agent, config, None):
-                mirror_for(experiment, config, self._served)
-            judges_of(warehouse, committer, agent, self._served)
+        self._queue_parts, self._leader_parts = ExitStack(), ExitStack()
+        self.check(newest())
 
     def __enter__(self) -> Self:
-        warehouse, config = self._warehouse, self._warehouse.config
-        if self._kafka and any(experiments_of(agent, config, None) for agent in config.agents):
-            self._join_queue(self._kafka)
-        if active_digests(warehouse.config):
-            acquire = partial(hold_lock, warehouse.store, DISPATCH_LOCK)
-            self._exit_stack.enter_context(
-                LeaderTask(warehouse.store, "shadowing", acquire, self._follow)
-            )
-        elif not self._is_alone:
-            announce(warehouse.config, self._committer, "took_over")
+        self.prepare(self._newest())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._exit_stack.close()
+        with self._queue_parts:
+            self._leader_parts.close()
+
+    def check(self, warehouse: Warehouse) -> None:
+        """Raise `InputError` for a candidate or judge that cannot be run as configured.
+
+        An entry that an edit adds or changes is started once, to learn whether it loads.
+        """
+        config, before = warehouse.config, self._newest().config
+        for agent in config.agents:
+            known = [old.candidate for old in experiments_of(agent, before, None)]
+            for experiment in experiments_of(agent, config, None):
+                mirror = mirror_for(experiment, config, self._served)
+                if experiment.candidate.entry and experiment.candidate not in known:
+                    with naming(experiment):
+                        asyncio.run(_try_out(mirror))
+            judges_of(warehouse, self._committer, agent, self._served)
+
+    def prepare(self, warehouse: Warehouse) -> None:
+        """Start what this configuration needs, and what no earlier one did."""
+        config, store = warehouse.config, warehouse.store
+        has_experiments = any(experiments_of(agent, config, None) for agent in config.agents)
+        if self._kafka and has_experiments and not self._poller:
+            self._join_queue(self._kafka)
+        if active_digests(config) and not self._leader:
+            acquire = partial(hold_lock, store, DISPATCH_LOCK)
+            self._leader = self._leader_parts.enter_context(
+                LeaderTask(store, "shadowing", acquire, self._follow)
+            )
+        is_edit = warehouse is not self._newest()
+        if not self._is_alone and (not self._leader or (is_edit and self._leader.current)):
+            announce(config, self._committer, "took_over")
 
     def lag(self) -> Mapping[int, int]:
         """Return the number of uncommitted tasks in each of this worker's partitions."""
@@ -118,20 +143,38 @@ class LiveShadows:
         from shadowloop.server.shadowing.queue import producer
         from shadowloop.server.shadowing.queue.consumer import TaskConsumer, TaskPoller
 
-        self._send = self._exit_stack.enter_context(producer.TaskProducer(kafka)).send
-        self._poller = self._exit_stack.enter_context(TaskPoller(kafka))
-        work = TaskConsumer(self._warehouse, self._committer, self._poller, self._served).run
-        self._exit_stack.enter_context(in_background("shadow work", work))
+        self._send = self._queue_parts.enter_context(producer.TaskProducer(kafka)).send
+        self._poller = poller = self._queue_parts.enter_context(TaskPoller(kafka))
+
+        async def consume(generation: Generation) -> None:
+            await TaskConsumer(generation, self._committer, poller, self._served).run()
+
+        work = partial(run_generations, self._newest, consume)
+        self._queue_parts.enter_context(in_background("shadow work", work))
 
     @contextmanager
-    def _follow(self, leadership: Leadership) -> Iterator[None]:
+    def _follow(self, leadership: Leadership) -> Iterator[Leadership]:
         if not self._is_alone:
-            announce(self._warehouse.config, self._committer, "took_over")
-        scheduler = Scheduler(
-            self._warehouse, self._committer, leadership, self._send, self._served
-        )
-        with in_background("shadows", scheduler.run):
-            yield
+            announce(self._newest().config, self._committer, "took_over")
+        backlogs: _Backlogs = {}
+
+        async def schedule(generation: Generation) -> None:
+            if active_digests(generation.warehouse.config):
+                await Scheduler(
+                    generation, self._committer, leadership, self._send, self._served, backlogs
+                ).run()
+            else:
+                backlogs.clear()
+
+        with in_background("shadows", partial(run_generations, self._newest, schedule)):
+            yield leadership
+
+
+async def _try_out(mirror: Mirror[Any]) -> None:
+    try:
+        await mirror.prepare()
+    finally:
+        await mirror.close()
 
 
 def judges_of(
@@ -152,19 +195,23 @@ class Scheduler:
 
     Args:
         send: Sends the candidates' work to Kafka. Without it, this process does the work.
+        backlogs: Shared with the schedulers of earlier configurations.
     """
 
     def __init__(
         self,
-        warehouse: Warehouse,
+        generation: Generation,
         committer: Committer,
         leadership: Leadership,
         send: Send | None,
         served: ServedModels,
+        backlogs: _Backlogs,
     ) -> None:
         self._served = served
         self._send = send
-        self._warehouse = warehouse
+        self._generation = generation
+        self._backlogs = backlogs
+        self._warehouse = warehouse = generation.warehouse
         self._committer = committer
         self._leadership = leadership
         self._poll_s = max(_POLL_S, warehouse.store.poll_s)
@@ -181,6 +228,11 @@ class Scheduler:
 
     async def run(self) -> None:
         """Follow the store until cancelled."""
+        config = self._warehouse.config
+        for agent, name, definition in list(self._backlogs):
+            current = [each.identity for each in experiments_of(agent, config, name)]
+            if (agent, name, definition) not in current:
+                del self._backlogs[agent, name, definition]
         # Discovery runs at once for a new agent or reference, and now and then for the warnings.
         discoveries = [
             asyncio.create_task(self._on_change(lambda now: now.epoch, self._discover_exclusively)),
@@ -194,7 +246,7 @@ class Scheduler:
             tasks = [*discoveries, *self._tasks.values()]
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _discover_exclusively(self) -> None:
         """Discover under a lock, or a slow pass could undo a change of reference."""
@@ -219,7 +271,7 @@ class Scheduler:
             if agent not in self._with_judges:
                 self._with_judges.add(agent)
                 for judge in judges_of(warehouse, self._committer, agent, self._served):
-                    task = asyncio.create_task(self._follow_judge(judge))
+                    task = asyncio.create_task(self._follow_judge(agent, judge))
                     self._tasks[agent, judge.digest] = task
         if known:
             self._warn(known)
@@ -286,11 +338,23 @@ class Scheduler:
     async def _follow(self, experiment: Experiment) -> None:
         """Mirror an experiment's new runs until cancelled."""
         worker = ShadowWorker(self._warehouse, self._committer, experiment, self._served)
+        digest = experiment.digest(self._warehouse.config)
         dispatcher = self._send and Dispatcher(worker, self._send)
         has_chosen = False
 
+        def with_backlog(since_us: int) -> int:
+            """Return where the search starts, so that runs chosen before an edit stay chosen.
+
+            A control's digest changes whenever a candidate is added beside it.
+            """
+            known = self._backlogs.get(experiment.identity, {})
+            earlier = {at_us: then for at_us, then in known.items() if at_us < since_us}
+            self._backlogs[experiment.identity] = worker.periods = {**earlier, since_us: experiment}
+            return min(worker.periods)
+
         async def start_pending(after_revision: int, ended_after_us: int) -> list[Row]:
             nonlocal has_chosen
+            ended_after_us = with_backlog(ended_after_us)
             if dispatcher:
                 pending = await dispatcher.dispatch(after_revision, ended_after_us)
             else:
@@ -302,20 +366,22 @@ class Scheduler:
             return pending
 
         async def retry(after_revision: int, ended_after_us: int) -> list[Row]:
-            pending = await worker.find(after_revision, ended_after_us)
+            pending = await worker.find(after_revision, with_backlog(ended_after_us))
             worker.reset_stall()
             await worker.start(pending, stops_if_stalled=True)
             return pending
 
-        digest = experiment.digest(self._warehouse.config)
-        if dispatcher:  # It sends a run again until the store shows it done.
-            await self._poll_for_work(worker, digest, dispatcher.change_key, start_pending, None)
-        else:
-            await self._poll_for_work(
-                worker, digest, lambda now: now.recordings, start_pending, retry
-            )
+        async with self._generation.turn_of(*experiment.identity):
+            if dispatcher:  # It sends a run again until the store shows it done.
+                await self._poll_for_work(
+                    worker, digest, dispatcher.change_key, start_pending, None
+                )
+            else:
+                await self._poll_for_work(
+                    worker, digest, lambda now: now.recordings, start_pending, retry
+                )
 
-    async def _follow_judge(self, worker: JudgeWorker[Any]) -> None:
+    async def _follow_judge(self, agent: str, worker: JudgeWorker[Any]) -> None:
         """Judge new runs or replies until cancelled."""
 
         async def start_pending(after_revision: int, ended_after_us: int) -> list[Row]:
@@ -323,9 +389,10 @@ class Scheduler:
             await worker.judge(pending)
             return pending
 
-        await self._poll_for_work(
-            worker, worker.digest, worker.change_key, start_pending, start_pending
-        )
+        async with self._generation.turn_of(agent, worker.subject):
+            await self._poll_for_work(
+                worker, worker.digest, worker.change_key, start_pending, start_pending
+            )
 
     async def _poll_for_work(
         self,
@@ -370,8 +437,11 @@ class Scheduler:
                 lambda now: (change_key(now), is_retry_due() and retry_at_s), start_new_work
             )
         finally:
-            is_leader = await asyncio.to_thread(is_held, self._leadership)
-            await worker.finish(FINISH_S if is_leader else 0)
+            try:
+                await self._generation.hand_over(worker)
+            finally:
+                is_leader = await asyncio.to_thread(is_held, self._leadership)
+                await worker.finish(FINISH_S if is_leader else 0)
 
     def _warn_of_labels(self, worker: ShadowWorker) -> None:
         """Warn once if the candidate's `only` has matched none of many runs."""

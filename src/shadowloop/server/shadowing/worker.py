@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby, zip_longest
@@ -68,10 +69,17 @@ class ShadowCounts:
 
 def mirror_for(experiment: Experiment, config: Config, served: ServedModels) -> Mirror[Any]:
     """Return the mirror for the candidate's mode. Raises `InputError` if it cannot be run."""
-    try:
+    with naming(experiment):
         if experiment.candidate.mode == "step":
             return StepMirror(experiment, config, served)
         return TurnMirror(experiment, config)
+
+
+@contextmanager
+def naming(experiment: Experiment) -> Iterator[None]:
+    """Put the experiment's name before an `InputError` that the block raises."""
+    try:
+        yield
     except InputError as error:
         title = experiment.title if experiment.is_control else f'candidate "{experiment.name}"'
         raise InputError(f'{title} of "{experiment.agent}": {error}') from None
@@ -96,6 +104,8 @@ class ShadowWorker:
     ) -> None:
         self.experiment = experiment
         self.counts = ShadowCounts()
+        self.periods: Mapping[int, Experiment] = {}
+        """The experiment's settings by the time from which each chose the runs, if they changed."""
         self._warehouse = warehouse
         self._retryable = [UNAVAILABLE, *retryable]
         self._mirror = mirror_for(experiment, warehouse.config, served)
@@ -128,7 +138,12 @@ class ShadowWorker:
         tables = ("runs", "agents", "shadow_steps")
         chosen, left_out = await self._read_tables(read, tables, waits=not after_revision)
         self.counts.left_out.update(left_out)
-        return chosen
+        return list(filter(self._was_chosen, chosen)) if len(self.periods) > 1 else chosen
+
+    def _was_chosen(self, run: Row) -> bool:
+        """Return whether the settings that were in force when a run ended take it."""
+        since_us = max(at_us for at_us in self.periods if at_us <= run["ended_us"])
+        return self.periods[since_us].why_left_out(run) is None
 
     async def refresh(self) -> None:
         """Learn what other workers have done and spent, where `find` is not called."""

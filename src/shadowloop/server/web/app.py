@@ -1,6 +1,7 @@
 """The application that serves the pages and their JSON API, with its middleware."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -110,6 +111,17 @@ def _describe(generate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     described["components"]["securitySchemes"] |= feedback_routes.SEND_SCHEME
     described["paths"]["/api/v1/feedback"]["post"]["security"] = [{"sendToken": []}]
     return described
+
+
+@contextmanager
+def showing(app: FastAPI, warehouse: Warehouse) -> Iterator[None]:
+    """Make the pages show this warehouse from now on. Leaving the block ends its thread."""
+    verdicts = VerdictCache(warehouse)
+    app.state.warehouse, app.state.verdicts = warehouse, verdicts
+    try:
+        yield
+    finally:
+        verdicts.close()
 
 
 class SecurityHeaders:

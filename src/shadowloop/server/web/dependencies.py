@@ -20,7 +20,7 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
 from shadowloop.server.web.cache import RenderPage, cached_page
 from shadowloop.server.web.pages import render
-from shadowloop.server.web.visit import signed_in
+from shadowloop.server.web.visit import config_notice, signed_in
 
 
 async def _warehouse(request: Request) -> Warehouse:
@@ -34,7 +34,7 @@ async def _committer(request: Request) -> Committer:
 
 
 async def _page_cache(request: Request) -> Callable[[RenderPage], HTMLResponse]:
-    key = request.url.path, request.url.query, signed_in.get()
+    key = request.url.path, request.url.query, signed_in.get(), config_notice.get()
     return partial(cached_page, request.app.state.warehouse, key)
 
 

@@ -16,7 +16,7 @@ from shadowloop.server.report.query import Report
 from shadowloop.server.scores.scoreboard import Scoreboard
 from shadowloop.server.web.charts import band_chart, context_chart, line_plot, scatter_plot
 from shadowloop.server.web.links import TrialLinks
-from shadowloop.server.web.visit import signed_in
+from shadowloop.server.web.visit import config_notice, signed_in
 
 _UNITS = (("year", 365 * 86_400), ("day", 86_400), ("hour", 3600), ("minute", 60))
 
@@ -57,6 +57,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(link=link, run_link=run_link, cells=cells, is_signed_in=signed_in.get)
+_templates.globals.update(config_notice=config_notice.get)
 _templates.globals.update(loop_words=loops, band_chart=band_chart)
 _templates.globals.update(score_words=scores, replay_summary=replay_summary, curves=curves)
 _templates.globals.update(line_plot=line_plot, scatter_plot=scatter_plot, TrialLinks=TrialLinks)

@@ -35,6 +35,7 @@ from shadowloop.server.storage.fact_writer import Committer
 from shadowloop.server.web.dependencies import CommitterDep, NotFound, WarehouseDep
 from shadowloop.server.web.pages import render
 from shadowloop.server.web.rollout_routes import folded_rows
+from shadowloop.server.web.visit import token_name
 
 _MAX_BODY_BYTES = 64 * 1024
 _NOT_IN_QUEUE = "that conversation is not in the queue: it has gone on, or the candidate was edited"
@@ -152,7 +153,10 @@ def review_blind(
     if not pairs:
         raise NotFound(_NOT_IN_QUEUE)
     verdict = queued.verdict(given.choice)
-    return _record(committer, review_facts(warehouse, pairs, verdict, given.note, is_blind=True))
+    facts = review_facts(
+        warehouse, pairs, verdict, given.note, is_blind=True, reviewer=token_name.get()
+    )
+    return _record(committer, facts)
 
 
 @router.post("/api/v1/compare/review")
@@ -161,9 +165,10 @@ def review_openly(
 ) -> ReviewReceipt:
     """Record which side of a named pair was right."""
     pair = named_pair(warehouse, PairKey(given.reference, given.candidate, given.step))
-    return _record(
-        committer, review_facts(warehouse, [pair], given.verdict, given.note, is_blind=False)
+    facts = review_facts(
+        warehouse, [pair], given.verdict, given.note, is_blind=False, reviewer=token_name.get()
     )
+    return _record(committer, facts)
 
 
 async def _form_fields(request: Request) -> dict[str, str]:

@@ -203,6 +203,9 @@ class VerdictCache:
             partial(rollouts, warehouse), partial(catch_up, warehouse), _VERDICTS_SHARE_OF_TIME
         )
 
+    def close(self) -> None:
+        self._refresh.close()
+
     def latest(self) -> Mapping[tuple[str, str], ListedRollout]:
         """Return the verdicts by agent and candidate.
 

@@ -16,3 +16,9 @@ GATE_PATHS: Mapping[str, "Verdict | None"] = {
 
 signed_in = ContextVar("signed_in", default=False)
 """Whether the current request came with a session. If so, its page offers to sign out."""
+
+token_name = ContextVar[str | None]("token_name", default=None)
+"""The name of the token that the current request or its session came with, if it has one."""
+
+config_notice = ContextVar[str | None]("config_notice", default=None)
+"""What every page must say about an edit of the configuration that is not in force."""

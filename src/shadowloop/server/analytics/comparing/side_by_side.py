@@ -67,6 +67,7 @@ class ComparisonRow:
     can_be_reviewed: bool
     review: ReviewVerdict | None
     note: str | None
+    reviewer: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +175,7 @@ def _comparison(row: Row) -> ComparisonRow:
         can_be_reviewed=row["can_be_reviewed"],
         review=row["verdict"],
         note=row["note"],
+        reviewer=row["reviewer"],
     )
 
 
@@ -318,6 +320,7 @@ def review_facts(
     note: str | None,
     *,
     is_blind: bool,
+    reviewer: str | None = None,
 ) -> list[Fact]:
     """Return a fact for each pair that records the verdict, with the note masked."""
     masked_note = masker_for(warehouse.config.privacy).text((note or "").strip()) or None
@@ -330,6 +333,7 @@ def review_facts(
             note=masked_note,
             is_blind=is_blind,
             reviewed_ns=now_ns,
+            reviewer=reviewer,
         ).as_fact(pair["trace_id"], pair["conversation_id"])
         for pair in pairs
     ]

@@ -76,7 +76,7 @@ SELECT
     agent, reference, candidate, definition, mode, case_id,
     review.reference_run_id, review.candidate_run_id, review.step,
     verdict, note, is_blind, reviewed_at,
-    difference <> digest AS has_lapsed
+    difference <> digest AS has_lapsed, reviewer
 FROM stored.reviews AS review
 JOIN stored.comparisons AS pair ON pair.reference_run_id = review.reference_run_id
     AND pair.candidate_run_id = review.candidate_run_id

@@ -76,6 +76,7 @@ class ListedPair:
     is_settled: bool
     is_forgiven: bool
     review: ReviewVerdict | None
+    reviewer: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +139,7 @@ class GatedPairs:
                 is_settled=row["conversation_index"] < settled,
                 is_forgiven=row["forgiven"],
                 review=row["verdict"],
+                reviewer=row["reviewer"],
             )
             for row in matching.slice((page - 1) * PAGE_SIZE, PAGE_SIZE).to_pylist()
         ]

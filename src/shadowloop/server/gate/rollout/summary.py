@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from shadowloop.server.analytics.history import HistoryEntry, read_history
 from shadowloop.server.analytics.queries import Queries, with_tables
 from shadowloop.server.comparison.decisions import Aspect
 from shadowloop.server.config.root import DEFAULTS
@@ -79,6 +80,8 @@ class Rollout:
     trends: Sequence[Trend] = ()
     patterns: Sequence[DivergencePattern] = ()
     pairs: PairList = field(default_factory=PairList)
+    history: Sequence[HistoryEntry] = ()
+    """What `serve` has recorded of the candidate, the newest first."""
 
 
 def read_rollout(
@@ -86,11 +89,13 @@ def read_rollout(
 ) -> Rollout:
     """Return a candidate's verdict and trends, with one page of its pairs."""
     result, assessment = assess(warehouse, target)
+    history = read_history(warehouse.store, target.agent, target.candidate).entries[::-1]
     if assessment is None:
-        return Rollout(ruling=result)
+        return Rollout(ruling=result, history=history)
     pairs = read_pairs(warehouse, assessment)
     return Rollout(
         ruling=result,
+        history=history,
         to_review=len(ReviewQueue(assessment)),
         trends=trends(assessment),
         patterns=pairs.commonest_patterns(),

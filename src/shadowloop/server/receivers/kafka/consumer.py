@@ -57,7 +57,7 @@ _Batch = deque[tuple[Message, OffsetAck]]
 def consuming(
     settings: KafkaSettings,
     committer: Committer,
-    masker: Masker,
+    masker: Callable[[], Masker],
     meters: Meters,
     admission: Admission,
 ) -> Iterator[None]:
@@ -93,7 +93,7 @@ class _SpanConsumer:
         self,
         settings: KafkaSettings,
         committer: Committer,
-        masker: Masker,
+        masker: Callable[[], Masker],
         meters: Meters,
         admission: Admission,
         gauges: KafkaGauges,
@@ -171,11 +171,11 @@ class _SpanConsumer:
             try:
                 batch = read_message(body, kind)
                 self._admission.trim(batch)
-                facts += facts_of(batch, body, self._masker)
+                facts += facts_of(batch, body, self._masker())
                 batches.append(batch)
             except Exception as error:  # noqa: BLE001 (it would fail again, and stop its partition)
                 cause = str(error) if isinstance(error, InputError) else type(error).__name__
-                letters[ack] = DeadLetter(message, self._masker.text(cause)[:_MAX_CAUSE_LENGTH])
+                letters[ack] = DeadLetter(message, self._masker().text(cause)[:_MAX_CAUSE_LENGTH])
                 facts.append(letters[ack].as_fact())
         return acks, facts, batches, letters
 

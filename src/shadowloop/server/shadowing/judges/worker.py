@@ -165,6 +165,10 @@ class JudgeWorker(ABC, Generic[Work]):
                 break
         await self._jobs.finish()
 
+    async def drain(self) -> None:
+        """Return when every verdict in flight is durable."""
+        await self._jobs.finish()
+
     async def finish(self, wait_s: float) -> None:
         """Wait at most `wait_s` for the calls in flight, and close the clients."""
         await self._jobs.finish(wait_s)

@@ -9,7 +9,7 @@ import itertools
 import logging
 import queue
 import time
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -21,8 +21,8 @@ from shadowloop.sdk.export.kafka_clients import check_tls_files
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.kafka.consumer import GroupConsumer, OffsetAck
 from shadowloop.server.kafka.topics import TIMEOUT_MS, ConnectionErrors, ensure_topic
-from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import Experiment
+from shadowloop.server.shadowing.handover import Generation
 from shadowloop.server.shadowing.queue.dispatcher import ShadowTask
 from shadowloop.server.shadowing.queue.producer import TOPIC_OPTIONS
 from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker
@@ -111,10 +111,11 @@ class TaskConsumer:
     """Passes each task from the topic to the worker of its experiment."""
 
     def __init__(
-        self, warehouse: Warehouse, committer: Committer, poller: TaskPoller, served: ServedModels
+        self, generation: Generation, committer: Committer, poller: TaskPoller, served: ServedModels
     ) -> None:
         self._served = served
-        self._warehouse = warehouse
+        self._generation = generation
+        self._warehouse = generation.warehouse
         self._committer = committer
         self._poller = poller
         self._queues: dict[tuple[str, str, str], _ExperimentQueue | None] = {}
@@ -124,7 +125,16 @@ class TaskConsumer:
         """Do tasks until cancelled."""
         try:
             while True:
-                for shadow_task, ack in await asyncio.to_thread(self._poller.take):
+                taking = asyncio.ensure_future(asyncio.to_thread(self._poller.take))
+                try:
+                    taken = await asyncio.shield(taking)
+                except asyncio.CancelledError:
+                    if self._generation.is_replaced:
+                        taking.add_done_callback(
+                            lambda done: _give_back(ack for _, ack in done.result())
+                        )
+                    raise
+                for shadow_task, ack in taken:
                     if queue := self._queue_for(shadow_task):
                         queue.add(shadow_task, [ack])
                     else:
@@ -151,7 +161,8 @@ class TaskConsumer:
 
     def _start(self, experiment: Experiment) -> "_ExperimentQueue":
         queue = _ExperimentQueue(
-            ShadowWorker(self._warehouse, self._committer, experiment, self._served)
+            ShadowWorker(self._warehouse, self._committer, experiment, self._served),
+            self._generation,
         )
         self._tasks.append(asyncio.create_task(queue.run()))
         return queue
@@ -160,9 +171,11 @@ class TaskConsumer:
 class _ExperimentQueue:
     """The tasks that wait for one experiment's worker, which takes them in batches."""
 
-    def __init__(self, worker: ShadowWorker) -> None:
+    def __init__(self, worker: ShadowWorker, generation: Generation) -> None:
+        self._generation = generation
         self._worker = worker
         self._waiting: _AcksByTask = {}
+        self._batch: _AcksByTask = {}
         self._added = asyncio.Event()
         self._acknowledging: set[asyncio.Task[None]] = set()
 
@@ -173,10 +186,19 @@ class _ExperimentQueue:
 
     async def run(self) -> None:
         try:
+            async with self._generation.turn_of(*self._worker.experiment.identity):
+                await self._work()
+        finally:
+            if self._generation.is_replaced:
+                _give_back(itertools.chain(*self._waiting.values(), *self._batch.values()))
+
+    async def _work(self) -> None:
+        try:
             while True:
                 await self._added.wait()
                 first = list(itertools.islice(self._waiting, _RUNS_PER_BATCH))
                 batch = {shadow_task: self._waiting.pop(shadow_task) for shadow_task in first}
+                self._batch = batch
                 if not self._waiting:
                     self._added.clear()
                 with log_errors("shadowing"):
@@ -186,8 +208,11 @@ class _ExperimentQueue:
                     self.add(shadow_task, acks)
                 await asyncio.sleep(AFTER_ERROR_S)
         finally:
-            await self._worker.finish(FINISH_S)
-            await asyncio.gather(*self._acknowledging, return_exceptions=True)
+            try:
+                await self._generation.hand_over(self._worker)
+            finally:
+                await self._worker.finish(FINISH_S)
+                await asyncio.gather(*self._acknowledging, return_exceptions=True)
 
     async def _start(self, shadow_tasks: _AcksByTask) -> None:
         acks = {shadow_task.run_id: run_acks for shadow_task, run_acks in shadow_tasks.items()}
@@ -208,6 +233,15 @@ class _ExperimentQueue:
             task = asyncio.create_task(_acknowledge(run_acks, calls.get(run_id, ())))
             self._acknowledging.add(task)
             task.add_done_callback(self._acknowledging.discard)
+
+
+def _give_back(acks: Iterable[OffsetAck]) -> None:
+    """Close tasks that an edit left undone, or their offsets would never be committed.
+
+    Their runs stay pending, and so are sent again.
+    """
+    for ack in acks:
+        ack.close()
 
 
 async def _acknowledge(acks: Sequence[OffsetAck], calls: Sequence[Awaitable[None]]) -> None:

@@ -4,7 +4,7 @@ SELECT
     pair.step, kind, missed, extra, parts_at_step, timing, same_path, reply_differs, judge_reason,
     reference_handoff, candidate_handoff,
     can_be_reviewed,
-    verdict, note
+    verdict, note, reviewer
 FROM stored.comparisons AS pair
 LEFT JOIN stored.reviews AS review ON review.reference_run_id = pair.reference_run_id
     AND review.candidate_run_id = pair.candidate_run_id

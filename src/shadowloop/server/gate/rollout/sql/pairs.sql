@@ -12,7 +12,7 @@ WITH flagged AS (
 listed AS (
     SELECT
         conversation_index, is_control, pair.case_id, pair.reference_run_id, pair.candidate_run_id, pair.step,
-        pair.kind, limits, hex(pattern) AS pattern, verdict,
+        pair.kind, limits, hex(pattern) AS pattern, verdict, reviewer,
         pair.kind = 'failed' AS failed,
         NOT (is_control AND failed) AS is_answer,
         is_answer AND (reference_writes + candidate_writes > 0 OR len(limits) > 0) AS evidence,
