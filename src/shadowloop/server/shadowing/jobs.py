@@ -58,6 +58,8 @@ class JobRunner:
         task = group.create_task(job()) if group else asyncio.create_task(job())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        if group is None:
+            task.add_done_callback(_log_failure)
         task.add_done_callback(lambda _: self._slots.release())
         return task
 
@@ -88,6 +90,11 @@ class JobRunner:
             await asyncio.gather(*unfinished, return_exceptions=True)
         for budget in self._budgets:
             await budget.release()
+
+
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        log.error("a result could not be stored, and its work is still to do", exc_info=error)
 
 
 @contextmanager
