@@ -187,7 +187,9 @@ def test_serve_follows_edits_and_keeps_the_calls_in_flight(workspace, models, mo
         step = otlp.chat([otlp.text("user", text)], otlp.text("assistant", "Hello."))
         now_s = time.time() - otlp.START_NS / 1e9
         spans = (
-            otlp.span(1, None, now_s, now_s + 0.002, otlp.agent("support", "v1"), trace=f"{number:032x}"),
+            otlp.span(
+                1, None, now_s, now_s + 0.002, otlp.agent("support", "v1"), trace=f"{number:032x}"
+            ),
             otlp.span(2, 1, now_s, now_s + 0.001, step, trace=f"{number:032x}"),
         )
         client.post("/v1/traces", json=otlp.request(*spans)).raise_for_status()

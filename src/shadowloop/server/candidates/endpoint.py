@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from urllib.parse import urlencode, urlsplit
 
-import httpx
+import httpx2
 import orjson
 
 from shadowloop.formats.apis import CODECS
@@ -114,9 +114,9 @@ class ModelEndpoint:
         self._answered: set[tuple[str, Api]] = set()
 
     @cached_property
-    def _client(self) -> httpx.AsyncClient:
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
-        return httpx.AsyncClient(timeout=None, limits=limits, verify=self._certificates)
+    def _client(self) -> httpx2.AsyncClient:
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
+        return httpx2.AsyncClient(timeout=None, limits=limits, verify=self._certificates)
 
     async def close(self) -> None:
         if "_client" in vars(self):
@@ -205,11 +205,11 @@ class ModelEndpoint:
         try:
             async with asyncio.timeout(timeout_s):
                 answer = await self._exchange(request, model)
-        except (TimeoutError, httpx.TimeoutException):
+        except (TimeoutError, httpx2.TimeoutException):
             raise _unclear_failure(f"no answer within {timeout_s:g} s", is_billed=True) from None
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             was_sent = isinstance(
-                error, httpx.ReadError | httpx.RemoteProtocolError | httpx.DecodingError
+                error, httpx2.ReadError | httpx2.RemoteProtocolError | httpx2.DecodingError
             )
             raise _unclear_failure(f"the connection to {self.host} failed", was_sent) from None
         if not answer.is_success:
@@ -241,7 +241,7 @@ class ModelEndpoint:
         # Bedrock's answer names no model, but its path does.
         return replace(reply, model=model) if request.api == "bedrock" else reply
 
-    async def _exchange(self, request: ApiRequest, model: str) -> httpx.Response:
+    async def _exchange(self, request: ApiRequest, model: str) -> httpx2.Response:
         """Send the request, and follow redirects within the endpoint's own host."""
         path = CODECS[request.api].path(model, self._address.path.rstrip("/"))
         url = self._address._replace(path=path, query=self._query).geturl()
@@ -298,12 +298,12 @@ class ModelEndpoint:
 
 @cache
 def _certificates(*variables: str | None) -> ssl.SSLContext:
-    """Return the trusted certificates, which httpx chooses by these variables' values.
+    """Return the trusted certificates, which httpx2 chooses by these variables' values.
 
     Loading them holds up every call in flight, and would count in their latency.
     """
     try:
-        return httpx.create_ssl_context()
+        return httpx2.create_ssl_context()
     except OSError as error:
         raise InputError(
             f"the trusted certificates cannot be read ({error}); check SSL_CERT_FILE"

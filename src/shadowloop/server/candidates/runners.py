@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-import httpx
+import httpx2
 from pydantic import ValidationError
 
 from shadowloop.records.errors import InputError
@@ -75,13 +75,13 @@ class HttpRunner:
         token = api_key(candidate)
         headers = {"authorization": f"Bearer {token}"} if token else {}
         self._secrets = secrets_of(candidate.model_copy(update={"base_url": self._url}), headers)
-        unlimited = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-        timeout = httpx.Timeout(None, connect=_CONNECT_S)
-        self._client = httpx.AsyncClient(headers=headers, timeout=timeout, limits=unlimited)
+        unlimited = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+        timeout = httpx2.Timeout(None, connect=_CONNECT_S)
+        self._client = httpx2.AsyncClient(headers=headers, timeout=timeout, limits=unlimited)
 
     async def prepare(self) -> None:
         """Raise `InputError` if the service refuses turns. One that is down fails each of them."""
-        with contextlib.suppress(TimeoutError, httpx.HTTPError, ValidationError):
+        with contextlib.suppress(TimeoutError, httpx2.HTTPError, ValidationError):
             async with asyncio.timeout(_EXTRA_TIMEOUT_S):
                 if refusal := await self._why_refused():
                     raise InputError(refusal)
@@ -93,10 +93,10 @@ class HttpRunner:
         except TimeoutError:
             reason = f"no answer within {request.timeout_s:g} s"
             return TurnResult(result="failed", reason=reason, is_stuck=True)
-        except httpx.HTTPStatusError as error:
+        except httpx2.HTTPStatusError as error:
             body = hide_secrets(error.response.text, self._secrets)
             reason = f"HTTP {error.response.status_code}: {' '.join(body.split())}"
-        except httpx.HTTPError:
+        except httpx2.HTTPError:
             reason = "the connection to the service failed"
         except ValidationError:
             reason = "the address does not answer as sl.shadow_app does"

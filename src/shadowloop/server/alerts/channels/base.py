@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 
-import httpx
+import httpx2
 
 from shadowloop.formats.values import retry_after_s
 from shadowloop.server.alerts.alert import Alert
@@ -69,9 +69,9 @@ Send = Callable[[Notification], None]
 def check_address(url: str) -> None:
     """Raise `ValueError`, saying what was expected, unless `url` is an HTTP address."""
     try:
-        address = httpx.URL(url)
+        address = httpx2.URL(url)
         is_valid = address.scheme in ("http", "https") and bool(address.host)
-    except (httpx.InvalidURL, ValueError):
+    except (httpx2.InvalidURL, ValueError):
         is_valid = False
     if not is_valid:
         raise ValueError("an address that starts with http:// or https://")
@@ -84,23 +84,23 @@ def post(target: ChannelTarget, body: object, path: str = "") -> None:
     they could take the token elsewhere.
     """
     headers = {"authorization": f"Bearer {target.token}"} if target.token else {}
-    url = httpx.URL(target.url)
+    url = httpx2.URL(target.url)
     if path:
         url = url.copy_with(path=url.path.rstrip("/").removesuffix(path) + path)
     try:
-        with httpx.stream(
+        with httpx2.stream(
             "POST", url, json=body, headers=headers, timeout=target.timeout_s, verify=_ssl_context()
         ) as reply:
             if not reply.is_success:
                 wait_s = retry_after_s(reply.headers, time.time())
                 raise DeliveryError(f"HTTP {reply.status_code}", wait_s)
-    except httpx.TimeoutException:
+    except httpx2.TimeoutException:
         raise DeliveryError(f"no answer within {target.timeout_s:g} s") from None
-    except (httpx.HTTPError, OSError, UnicodeError) as error:
+    except (httpx2.HTTPError, OSError, UnicodeError) as error:
         raise DeliveryError(f"the connection failed ({type(error).__name__})") from None
 
 
 @cache
 def _ssl_context() -> ssl.SSLContext:
     """Return a shared TLS context, since loading the certificates takes longer than a delivery."""
-    return httpx.create_ssl_context()
+    return httpx2.create_ssl_context()
