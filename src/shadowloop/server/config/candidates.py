@@ -268,6 +268,12 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     system_prompt: str | None = None
     """Text that replaces the recorded system and developer messages. Step mode only."""
 
+    ships_as: Annotated[str, Field(min_length=1)] | None = None
+    """The version that its runs have once it is live, if that is not its own name.
+
+    The gate then judges that version's live traffic. Setting it does not restart the shadow's test.
+    """
+
     only_nodes: tuple[str, ...] = ()
     """Globs for the graph nodes whose steps are mirrored. The default is all. Step mode only."""
 

@@ -150,6 +150,11 @@ class AgentConfig(ConfigTable):
     def idempotent_tools(self) -> tuple[str, ...]:
         return self.assertions.idempotent_tools
 
+    def version_of(self, name: str) -> str:
+        """Return the version that a candidate's runs have once it is live."""
+        candidate = self.candidates.get(name)
+        return (candidate and candidate.ships_as) or name
+
     def control_for(self, name: str) -> Candidate | None:
         """Return a candidate's control: the one configured for its mode, or else the default."""
         candidate = self.candidates.get(name)

@@ -17,5 +17,6 @@ The modules, in the order in which a verdict is reached:
 7. `decision` gives the verdict, `explanation` and `wording` put it in sentences, and `results`
    defines what the caller gets.
 
-Only `query` reads the store; the other steps are pure. `rollout` serves the web pages.
+Only `query` reads the store; the other steps are pure. `rollout` serves the web pages. Once a
+candidate has live traffic, `canary` judges that, and `read_gate` joins the two verdicts.
 """

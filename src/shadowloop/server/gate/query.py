@@ -21,6 +21,7 @@ from shadowloop.server.comparison.divergence import has_labels, is_sampled
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.gate.assessment import Assessment
+from shadowloop.server.gate.canary.query import read_canary
 from shadowloop.server.gate.decision import GateSnapshot
 from shadowloop.server.gate.evidence import (
     GateConversations,
@@ -28,7 +29,7 @@ from shadowloop.server.gate.evidence import (
     SettingSource,
     UnfinishedTrials,
 )
-from shadowloop.server.gate.results import Basis, GateResult, GateTarget
+from shadowloop.server.gate.results import Basis, GateResult, GateTarget, Stage
 from shadowloop.server.pipeline.warehouse import Warehouse
 
 _SQL = Queries("shadowloop.server.gate")
@@ -48,21 +49,40 @@ def read_gate(
     candidate: str,
     reference: str | None = None,
     now_s: float | None = None,
+    stage: Stage | None = None,
 ) -> GateResult:
-    """Return the verdict on a candidate.
+    """Return the verdict on a candidate: on its live traffic if it has any, else on its shadows.
+
+    A rejection on either stands. Otherwise `stage` can choose which of the two must promote.
 
     An agent or a candidate that is not in the store gives a hold, and not an error. `reference`
     defaults to the agent's. With the same `warehouse`, calling again is cheap until the store
     changes.
     """
     target = GateTarget(agent=agent, candidate=candidate, reference=reference)
-    return assess(warehouse, target, now_s)[0]
+    before = assess(warehouse, target, now_s)[0]
+    canary = read_canary(warehouse, target, time.time() if now_s is None else now_s)
+    if canary is None:
+        if stage != "canary" or before.verdict == "reject":
+            return before
+        version = warehouse.config.agent(agent).version_of(candidate)
+        return GateResult.without_evidence(
+            replace(target, reference=before.subject.reference),
+            f'"{version}" has no live traffic to compare with an earlier version\'s.',
+            f'Send it traffic. If its runs have another version than "{version}", give that as the '
+            "candidate's ships_as.",
+        )
+    live = canary.result
+    # Shadows against a later reference, such as the canary itself, say nothing about this rollout.
+    if live.verdict == "reject" or before.subject.reference != live.subject.reference:
+        return live
+    return before if before.verdict == "reject" or stage == "shadow" else live
 
 
 def assess(
     warehouse: Warehouse, target: GateTarget, now_s: float | None = None
 ) -> tuple[GateResult, Assessment | None]:
-    """Return the verdict like `read_gate`, and its assessment if there is any evidence."""
+    """Return the verdict on shadows or trials, and its assessment if there is any evidence."""
     settings = warehouse.config.agent(target.agent)
 
     def clock() -> float:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Verdict = Literal["promote", "hold", "reject"]
-Basis = Literal["trials", "step shadows", "run shadows"]
+Basis = Literal["trials", "step shadows", "run shadows", "live traffic"]
 """What the candidate's evidence comes from."""
+Stage = Literal["shadow", "canary"]
+"""The step of a rollout that asks: starting the canary, or promoting it."""
 Status = Literal["met", "broken", "undecided", "no_data"]
 """The result of testing one limit."""
 
@@ -130,6 +132,8 @@ class GateResult:
     reasons: Sequence[str]
     """Whole sentences. The first is the main reason for the verdict."""
     subject: GateTarget
+    version: str | None = None
+    """The live version that was judged, if the verdict is on a canary."""
     not_checked: Sequence[str] = ()
     next_step: str | None = None
     more_conversations: int | None = None
@@ -155,6 +159,8 @@ class GateResult:
         is_named = reference not in (None, "human", "unversioned", candidate)
         keep = f"Keep {reference}" if is_named else f"Do not ship {candidate}"
         advice = {"promote": f"Ship {candidate}", "hold": f"{keep} for now", "reject": keep}
+        if self.version:
+            advice |= {"hold": f"Do not promote {candidate} yet", "reject": f"Roll back {candidate}"}
         reason = self.reasons[0]
         if advice[self.verdict].endswith(f" {candidate}") and reason.startswith(f"{candidate} "):
             reason = f"It{reason.removeprefix(candidate)}"

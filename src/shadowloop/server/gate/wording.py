@@ -127,7 +127,8 @@ def reference_name(target: GateTarget) -> str:
 def finding(measure: Measure, target: GateTarget) -> str:
     """Return what the candidate did and how often, beside the control or the reference."""
     if measure.totals:
-        return _ratio_finding(measure.aspect.limit, measure.totals[0] / measure.totals[1], target)
+        ratio = measure.totals[0] / measure.totals[1]
+        return ratio_finding(measure.aspect.limit, ratio, target.candidate, reference_name(target))
     where = f"Where {name_of(measure.segment)}, " if measure.segment else ""
     if measure.aspect.limit == SUCCESS:
         return where + _success_finding(measure, target)
@@ -197,8 +198,8 @@ def _success_finding(measure: Measure, target: GateTarget) -> str:
     )
 
 
-def _ratio_finding(name: str, ratio: float, target: GateTarget) -> str:
-    candidate, reference = target.candidate, reference_name(target)
+def ratio_finding(name: str, ratio: float, candidate: str, reference: str) -> str:
+    """Return how the candidate's cost or latency compares with the reference's."""
     if name == "cost":
         return f"{candidate} cost {ratio:.2f} times as much as {reference}."
     return (

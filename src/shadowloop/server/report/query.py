@@ -2,6 +2,7 @@
 
 import json
 import operator
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -23,6 +24,7 @@ from shadowloop.server.analytics.queries import (
     rows,
     with_views,
 )
+from shadowloop.server.gate.canary.query import recent_canaries
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.gate.rollout.summary import candidates
 from shadowloop.server.pipeline.warehouse import Warehouse, missing_facts_warning
@@ -192,6 +194,9 @@ def _nest(
 def _verdicts(warehouse: Warehouse, sections: Mapping[str, Sequence[Row]]) -> list[Row]:
     """Return the gate's verdict on each candidate in the report. It uses all runs, however old."""
     compared = {(pair["agent"], pair["candidate"]) for pair in sections["divergence"]}
+    canaries = (found.result.subject for found in recent_canaries(warehouse, None, time.time()))
+    agents = {row["agent"] for row in sections["versions"]}
+    compared |= {(found.agent, found.candidate) for found in canaries if found.agent in agents}
     names = [(target.agent, target.candidate) for target in candidates(warehouse, None)]
     shown = [key for key in names if key in compared][:_MAX_VERDICTS]
     results = (read_gate(warehouse, *key).as_json() for key in shown)

@@ -107,9 +107,21 @@ def is_above(test: BettingTest, limit: float, alpha: float, growth: float = 1.0)
     return is_below(test.mirrored(), 1 + test.lowest - limit, alpha, growth)
 
 
+def was_ever_above(values: Floats, lowest: float, limit: float, alpha: float) -> bool:
+    """Return whether `is_above` held after any number of these observations, taken in order.
+
+    That has the same error rate, and a result that is near the threshold does not come and go.
+    """
+    if limit <= lowest:
+        return bool((values > lowest).any())
+    gains = (values - limit) / (limit - lowest)
+    wealth = np.log1p(np.outer(gains, _STAKES)).cumsum(axis=0) + _LOG_PRIOR_MIRRORED
+    return bool((np.logaddexp.reduce(wealth, axis=1) >= -math.log(alpha)).any())
+
+
 def upper_bound(test: BettingTest, alpha: float, growth: float = 1.0) -> float:
     """Return the upper end of the confidence sequence: the lowest limit that the rate is under."""
-    return _bisect(lambda limit: is_below(test, limit, alpha, growth), test.lowest, 1.0)
+    return bisect(lambda limit: is_below(test, limit, alpha, growth), test.lowest, 1.0)
 
 
 def lower_bound(test: BettingTest, alpha: float, growth: float = 1.0) -> float:
@@ -122,7 +134,7 @@ def growth_until(is_significant: Callable[[float], bool]) -> float | None:
     if not is_significant(_MAX_GROWTH):
         return None
     return math.exp(
-        _bisect(lambda power: is_significant(math.exp(power)), 0.0, math.log(_MAX_GROWTH))
+        bisect(lambda power: is_significant(math.exp(power)), 0.0, math.log(_MAX_GROWTH))
     )
 
 
@@ -138,7 +150,7 @@ def chernoff_bound(overall: BettingTest, totals: Floats, sizes: Floats) -> Float
     return chances
 
 
-def _bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
+def bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
     """Return the minimum value for which `holds` is true, or `high` if there is none below it."""
     for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2

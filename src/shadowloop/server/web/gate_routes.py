@@ -5,6 +5,7 @@ An answer holds only names, counts and rates, so a token for these routes alone 
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from typing import cast, get_args
 
 import orjson
 from starlette.concurrency import run_in_threadpool
@@ -16,14 +17,14 @@ from starlette.routing import Route
 from shadowloop.formats.values import fields
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.server.gate.query import read_gate
-from shadowloop.server.gate.results import Verdict
+from shadowloop.server.gate.results import Stage, Verdict
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.receivers.request_body import read_body, size_limit
 from shadowloop.server.web.visit import GATE_PATHS
 
 log = logging.getLogger(__name__)
 
-_NAMES = ("agent", "candidate", "reference")
+_NAMES = ("agent", "candidate", "reference", "stage")
 _MAX_BODY_BYTES = 64 * 1024
 _OTHER_VERDICT_STATUS = 412
 """The status when the verdict is not the one asked for.
@@ -56,7 +57,12 @@ def _endpoint(
             return JSONResponse({"error": refusal.detail}, 400)
         try:
             result = await run_in_threadpool(
-                read_gate, warehouse, names["agent"], names["candidate"], names.get("reference")
+                read_gate,
+                warehouse,
+                names["agent"],
+                names["candidate"],
+                names.get("reference"),
+                stage=cast(Stage | None, names.get("stage")),
             )
         except (ShadowloopError, OSError) as error:
             log.error("%s", error)
@@ -73,6 +79,8 @@ async def _names(request: Request) -> dict[str, str]:
     for key in ("agent", "candidate"):
         if key not in names:
             raise InputError(f'"{key}" is missing: give it in the query, or in a POST\'s metadata')
+    if names.get("stage") not in (None, *get_args(Stage)):
+        raise InputError('"stage" is "shadow" or "canary"')
     return names
 
 

@@ -1,5 +1,6 @@
 """The data of the rollout page: the candidates, each verdict, and divergence over time."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -11,9 +12,10 @@ from shadowloop.server.analytics.queries import Queries, with_tables
 from shadowloop.server.comparison.decisions import Aspect
 from shadowloop.server.config.root import DEFAULTS
 from shadowloop.server.gate.assessment import Assessment
+from shadowloop.server.gate.canary.query import recent_canaries
 from shadowloop.server.gate.evidence import Indices
 from shadowloop.server.gate.measures import DIFFERENCES, WRITES, Measure, Measures
-from shadowloop.server.gate.query import assess
+from shadowloop.server.gate.query import assess, read_gate
 from shadowloop.server.gate.results import GateResult, GateTarget
 from shadowloop.server.gate.rollout.pairs import (
     DivergencePattern,
@@ -76,6 +78,8 @@ class Rollout:
 
     ruling: GateResult
     """The verdict. The field's name is a key of the HTTP API."""
+    before_canary: GateResult | None = None
+    """The verdict on shadows or trials, if `ruling` is on live traffic. The rest is about those."""
     to_review: int = 0
     trends: Sequence[Trend] = ()
     patterns: Sequence[DivergencePattern] = ()
@@ -88,13 +92,15 @@ def read_rollout(
     warehouse: Warehouse, target: GateTarget, selection: PairFilter, page: int
 ) -> Rollout:
     """Return a candidate's verdict and trends, with one page of its pairs."""
-    result, assessment = assess(warehouse, target)
+    result = read_gate(warehouse, target.agent, target.candidate, target.reference)
+    before, assessment = assess(warehouse, target)
     history = read_history(warehouse.store, target.agent, target.candidate).entries[::-1]
     if assessment is None:
         return Rollout(ruling=result, history=history)
     pairs = read_pairs(warehouse, assessment)
     return Rollout(
         ruling=result,
+        before_canary=before if result.version else None,
         history=history,
         to_review=len(ReviewQueue(assessment)),
         trends=trends(assessment),
@@ -104,13 +110,15 @@ def read_rollout(
 
 
 def candidates(warehouse: Warehouse, agent: str | None) -> list[GateTarget]:
-    """Return the candidates that are configured or have been compared with the reference."""
+    """Return the candidates that are configured or have been compared, and the newest canaries."""
     stored = with_tables(
         warehouse,
         ["agents", "pair_summaries"],
         lambda tables: _SQL.rows(tables, "candidates", agent=agent),
     )
     names = {(row["agent"], row["candidate"]) for row in stored}
+    canaries = (found.result.subject for found in recent_canaries(warehouse, agent, time.time()))
+    names.update((canary.agent, canary.candidate) for canary in canaries)
     agents = {agent} if agent else {*warehouse.config.agents, *(name for name, _ in names)}
     for name in agents - {DEFAULTS}:
         names.update((name, candidate) for candidate in warehouse.config.agent(name).candidates)
