@@ -210,6 +210,13 @@ class SlowRule(AlertRule):
     """How long the condition must stay clear before the alert resolves, in seconds."""
 
 
+class CanaryRule(AlertRule):
+    """Fires when a new version's live traffic is shown to be worse than the version before it."""
+
+    severity: Severity = "critical"
+    """The severity of the rule's alerts."""
+
+
 class AlertRules(ConfigTable):
     """The built-in alert rules, in `[alerts.rules]`."""
 
@@ -230,6 +237,9 @@ class AlertRules(ConfigTable):
 
     shadow_stopped: ShadowStoppedRule = ShadowStoppedRule()
     """A candidate or a control has stopped answering."""
+
+    canary: CanaryRule = CanaryRule()
+    """The gate rejects a new version on its live traffic."""
 
     divergence: SlowRule = SlowRule()
     """The gate rejects a configured candidate."""

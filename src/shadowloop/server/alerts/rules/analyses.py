@@ -28,7 +28,7 @@ def divergence(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) 
     """Yield a signal for each configured candidate that the gate rejects."""
     for candidate in warehouse.config.agent(agent).candidates:
         result = read_gate(warehouse, agent, candidate, now_s=now_s)
-        if result.verdict == "reject":
+        if result.verdict == "reject" and not result.version:  # `canary` reports live traffic.
             broken = (limit.estimate for limit in result.limits if limit.status == "broken")
             yield Signal(
                 rule="divergence",

@@ -10,6 +10,7 @@ from typing import TypeVar
 from shadowloop.server.alerts.alert import Signal
 from shadowloop.server.alerts.rules.activity import runaway, shadow_stopped, silent
 from shadowloop.server.alerts.rules.analyses import divergence, drift, sql_signals
+from shadowloop.server.alerts.rules.canary import canary
 from shadowloop.server.alerts.rules.rates import assertion_failures, tail_latency, trip_rate
 from shadowloop.server.alerts.rules.traffic import (
     LiveTraffic,
@@ -105,6 +106,7 @@ def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
         group(
             15,
             60,
+            canary=per_live_agent(canary, rules.canary),
             divergence=per_live_agent(divergence, rules.divergence),
             drift=_cached(warehouse, per_live_agent(drift, rules.drift)),
         ),
