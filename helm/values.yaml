@@ -177,7 +177,7 @@ argoRollouts:
   interval: 5m
   count: 288  # after this many holds the rollout pauses
 
-# A Canary that starts and is promoted on the gate's promote. A reject in between rolls it back.
+# A Canary that starts on the shadow's verdict, and is promoted or rolled back on its live traffic.
 flagger:
   enabled: false
   namespace: ""  # the Deployment's; default: this one

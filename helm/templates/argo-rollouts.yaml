@@ -7,6 +7,8 @@ spec:
   args:
     - name: agent
     - name: candidate
+    - name: stage
+      value: shadow
     - name: token
       valueFrom:
         secretKeyRef:
@@ -34,6 +36,7 @@ spec:
             metadata:
               agent: "{{ "{{ args.agent }}" }}"
               candidate: "{{ "{{ args.candidate }}" }}"
+              stage: "{{ "{{ args.stage }}" }}"
           jsonPath: "{$.verdict}"
           timeoutSeconds: 60
 {{- end }}

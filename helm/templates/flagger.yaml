@@ -17,12 +17,13 @@ spec:
     webhooks:
       # Flagger waits while a confirmation fails, and rolls back when the last hook succeeds.
       # A revision that arrives during an analysis skips the first, and meets only the second.
+      {{- $stages := dict "confirm-rollout" "shadow" "confirm-promotion" "canary" "rollback" "canary" }}
       {{- range $type, $route := dict "confirm-rollout" "promote" "confirm-promotion" "promote" "rollback" "rollback" }}
       - name: shadowloop-{{ $type }}
         type: {{ $type }}
         url: {{ printf "%s/%s" $gate $route | quote }}
         timeout: 60s
-        metadata: {{ pick $flagger "agent" "candidate" | toJson }}
+        metadata: {{ set (pick $flagger "agent" "candidate") "stage" (get $stages $type) | toJson }}
       {{- end }}
       {{- with $flagger.analysis.webhooks }}
       {{- toYaml . | nindent 6 }}

@@ -71,6 +71,7 @@ def test_argo_s_measurement_meets_the_condition_of_the_verdict(example, candidat
     template = rendered.one("AnalysisTemplate")["spec"]
     arguments = {"agent": "support", "candidate": candidate}
     for argument in template["args"]:
+        arguments.setdefault(argument["name"], argument.get("value"))
         if key := argument.get("valueFrom", {}).get("secretKeyRef"):
             arguments[argument["name"]] = secrets[key["name"]][key["key"]]
     text = json.dumps(template["metrics"])
@@ -89,7 +90,7 @@ def test_argo_s_measurement_meets_the_condition_of_the_verdict(example, candidat
 @pytest.mark.parametrize(
     ("other", "statuses"),
     [
-        ({}, {"confirm-rollout": 200, "confirm-promotion": 200, "rollback": 412}),
+        ({}, {"confirm-rollout": 200, "confirm-promotion": 412, "rollback": 412}),
         (
             {"candidate": "bad+1"},
             {"confirm-rollout": 412, "confirm-promotion": 412, "rollback": 200},

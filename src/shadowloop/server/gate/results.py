@@ -160,7 +160,10 @@ class GateResult:
         keep = f"Keep {reference}" if is_named else f"Do not ship {candidate}"
         advice = {"promote": f"Ship {candidate}", "hold": f"{keep} for now", "reject": keep}
         if self.version:
-            advice |= {"hold": f"Do not promote {candidate} yet", "reject": f"Roll back {candidate}"}
+            advice |= {
+                "hold": f"Do not promote {candidate} yet",
+                "reject": f"Roll back {candidate}",
+            }
         reason = self.reasons[0]
         if advice[self.verdict].endswith(f" {candidate}") and reason.startswith(f"{candidate} "):
             reason = f"It{reason.removeprefix(candidate)}"

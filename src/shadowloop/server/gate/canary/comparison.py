@@ -67,7 +67,9 @@ class Comparison:
         due_s = began_s + (np.quantile(durations_s, 0.9) if len(durations_s) else 0)
         overdue_s = began_s + limits.longest_wait_s
         may_go_on = (traffic["can_continue"] + traffic["unfinished"]) > 0
-        self.counted: Flags = ~self.is_canary | (due_s <= now_s)
+        # A sender's clock may be ahead of ours.
+        latest_s = _known(began_s + traffic["duration_s"]).max(initial=now_s)
+        self.counted: Flags = ~self.is_canary | (due_s <= latest_s)
         is_open = may_go_on & (idle_s > now_s)
         # Skipping an open conversation would favour the short ones.
         blocks = self.is_canary & ((is_open & (overdue_s > now_s)) | ~self.counted)
@@ -258,7 +260,8 @@ class Comparison:
             return known
 
         def shares(both: Floats, ratio: float) -> Floats:
-            return np.round(both[0] / np.maximum(both[0] + ratio * both[1], 1e-300), 3)
+            own: Floats = both[0] / np.maximum(both[0] + ratio * both[1], 1e-300)
+            return own.round(3)
 
         counted, settled = pairs(values), pairs(np.where(self.settled, values, np.nan))
         if not counted[1].sum():

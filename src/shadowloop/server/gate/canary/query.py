@@ -44,14 +44,13 @@ class Canary:
         """When the last conversation that was judged was last heard of."""
         return float(self.comparison.traffic["active_s"][self.comparison.is_canary].max())
 
-    def rejection_at(self, alpha: float) -> GateResult | None:
-        """Return the verdict at a stricter level, if that is a rejection too."""
+    def is_rejected_at(self, alpha: float) -> bool:
+        """Return whether it is rejected, and would be at this stricter level too."""
         if self.result.verdict != "reject":
-            return None
+            return False
         own = self.comparison
         limits = own.limits.model_copy(update={"alpha": min(alpha, own.limits.alpha)})
-        strict = Comparison(own.traffic, limits, own.now_s)
-        return self.result if strict.broken else None
+        return bool(Comparison(own.traffic, limits, own.now_s).broken)
 
 
 _CACHE: QueryCache[tuple[Canary | None]] = QueryCache(max_entries=32)
@@ -78,7 +77,7 @@ def read_canary(warehouse: Warehouse, target: GateTarget, now_s: float) -> Canar
         return (Canary(judge_canary(comparison, subject, version), comparison),)
 
     def is_valid(cached: tuple[Canary | None]) -> bool:
-        last = cached[0] and cached[0].comparison
+        last = cached[0].comparison if cached[0] else None
         return last is None or last.now_s - _MAX_AGE_S <= now_s < last.expires_s
 
     return _CACHE.get_current(warehouse, (target, version, settings.gate), read, is_valid)[0]

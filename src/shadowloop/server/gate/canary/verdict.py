@@ -74,7 +74,10 @@ def judge_canary(comparison: Comparison, target: GateTarget, version: str) -> Ga
     elif undecided:
         risks = ", ".join(_RISKS[test.result.name] for test in undecided)
         reasons = [
-            *(f"{text} That may be chance." for text in findings([t for t in undecided if t.is_over])),
+            *(
+                f"{text} That may be chance."
+                for text in findings([t for t in undecided if t.is_over])
+            ),
             f"{name} has had {counted(total, 'live conversation')}, of which {settled:,} have "
             f"settled. Against {against}, that does not yet rule out {risks}.",
         ]

@@ -22,7 +22,7 @@ members AS (
         can_continue,
         is_repeated,
         attempts.case_id <> coalesce(conversation_id, run_id) AS is_named,
-        epoch(coalesce(started_at, received_at)) AS began_s
+        epoch(least(started_at, received_at)) AS began_s
     FROM attempts
     JOIN stored.trial_runs USING (trial_id)
     JOIN stored.runs USING (run_id)
