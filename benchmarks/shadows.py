@@ -75,7 +75,9 @@ def _shadowing(
             yield
             return
     options = ["--store", store, "--config", config, "--agent", agent, "--candidate", mode]
-    with subprocess.Popen([*COMMAND, "shadow", *options], stderr=subprocess.DEVNULL) as command:
+    with subprocess.Popen(
+        [*COMMAND, "shadow", "--all", *options], stderr=subprocess.DEVNULL
+    ) as command:
         try:
             yield
         finally:

@@ -11,12 +11,12 @@ from typing import Any
 
 from shadowloop.formats import chat
 from shadowloop.formats.cache_points import MARKS
-from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import parse_json
 from shadowloop.records.attributes import UNDEFINED_TOOL
-from shadowloop.records.messages import Message, Opaque, Prompt, Text
+from shadowloop.records.messages import Message, Opaque, Prompt
 from shadowloop.records.runs import Run, Step
 from shadowloop.server.analytics.queries import rows, with_tables
+from shadowloop.server.candidates.prompt_edits import TextNotFound, edit_prompt
 from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
@@ -50,21 +50,15 @@ def build_question(run: Run, step: Step, candidate: Candidate) -> ModelQuestion 
     if model is None:
         return SkipReason("the step's model was not recorded, so the control has none to ask")
     prompt = replace(prompt, was_cached=_was_cached_unasked(run, step, prompt))
-    return ModelQuestion(with_system_prompt(prompt, candidate), model)
+    try:
+        return ModelQuestion(edit_prompt(prompt, candidate), model)
+    except TextNotFound as error:
+        return SkipReason(str(error))
 
 
 def uses_cache(step: Step) -> bool:
     """Return whether the reference's provider read this step from its cache, or wrote it there."""
     return bool(step.usage and step.usage.cache_read_tokens + step.usage.cache_write_tokens)
-
-
-def with_system_prompt(prompt: Prompt, candidate: Candidate) -> Prompt:
-    """Return the prompt with the candidate's own instructions, if it has any."""
-    if candidate.system_prompt is None:
-        return prompt
-    rest = itertools.dropwhile(lambda message: message.role in SYSTEM_ROLES, prompt.messages)
-    system = Message("system", (Text(candidate.system_prompt),))
-    return replace(prompt, messages=(system, *rest), instructions=1)
 
 
 def load_whole_runs(

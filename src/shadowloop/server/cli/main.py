@@ -15,12 +15,13 @@ from typing import Annotated
 import typer
 
 from shadowloop.records.errors import InputError, ShadowloopError
-from shadowloop.server.cli import monitoring, removing, replaying, serving
+from shadowloop.server.cli import monitoring, removing, replaying, serving, shadowing
 from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ClusterOption,
     ConfigOption,
     HtmlOption,
+    MarkdownOption,
     SinceOption,
     StoreOption,
     keep_memory_low,
@@ -65,6 +66,7 @@ def _options(
 app.command()(serving.demo)
 app.command()(serving.serve)
 app.command()(serving.assemble)
+app.command()(shadowing.shadow)
 app.command()(monitoring.alerts)
 app.command()(monitoring.drift)
 app.command()(replaying.suite)
@@ -105,27 +107,6 @@ def import_(
     finish_removals(warehouse)
     for summary in summaries:
         log.info("%s", summary)
-
-
-@app.command()
-def shadow(
-    agent: Annotated[str, typer.Option(help="Mirror the reference runs of this agent.")],
-    candidate: Annotated[str, typer.Option(help="Mirror them to this configured candidate.")],
-    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Ask again where no answer came.")
-    ] = False,
-    store: StoreOption = DEFAULT_STORE,
-    config: ConfigOption = None,
-) -> None:
-    """Mirror stored runs to a candidate that has not seen them, then exit."""
-    from shadowloop.server.shadowing.backfill import backfill
-
-    summary = backfill(
-        open_warehouse(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
-    )
-    for line in summary.summary():
-        log.info("%s", line)
 
 
 @app.command()
@@ -201,6 +182,7 @@ def gate(
         str | None, typer.Option(help='Compare with this version. Give "human" for operators.')
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+    markdown: MarkdownOption = False,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
@@ -210,6 +192,8 @@ def gate(
     from shadowloop.server.gate.query import read_gate
     from shadowloop.server.gate.results import GateResult, GateTarget
 
+    if as_json and markdown:
+        raise InputError("give --json or --markdown, not both")
     try:
         warehouse = open_warehouse(store, config)
     except StoreError as missing:
@@ -219,6 +203,10 @@ def gate(
         result = read_gate(warehouse, agent, candidate, reference)
     if as_json:
         print(json.dumps(result.as_json(), indent=2, allow_nan=False))
+    elif markdown:
+        from shadowloop.server.cli.verdict_markdown import verdict_markdown
+
+        print(verdict_markdown(result), end="")
     else:
         print_result(result)
     raise typer.Exit(EXIT_STATUS[result.verdict])

@@ -54,6 +54,9 @@ PortOption = Annotated[
 SinceOption = Annotated[
     str | None, typer.Option(help="Use only the runs since this time, as in 24h, 7d or 2026-01-31.")
 ]
+MarkdownOption = Annotated[
+    bool, typer.Option("--markdown", help="Print the verdict as Markdown, for a pull request.")
+]
 HtmlOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
 ]

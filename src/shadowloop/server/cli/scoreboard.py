@@ -32,7 +32,7 @@ _MAX_FAILING_IN_MARKDOWN = 12
 _TRUNCATED = "_The rest is too long for a comment. `--html` has all of it._"
 
 # Words that Markdown, and what GitHub adds to it, leaves as they are.
-_PLAIN = re.compile(r"\(?(?:[^\W_]+(?:[-_^'][^\W_]+)*|\$?\d[\d.,]*[%x]?|-)[),.:;]*")
+_PLAIN = re.compile(r"\(?(?:[^\W_]+(?:[-_^'][^\W_]+)*|[-$]?\d[\d.,]*[%x]?|-)[),.:;]*")
 
 EXIT_STATUS = {"pass": 0, "unchecked": 0, "fail": 1, "undecided": 3}
 _COLOURS = {"pass": "green", "unchecked": "cyan", "fail": "red", "undecided": "yellow"}
@@ -166,8 +166,13 @@ def _xml_text(text: str) -> str:
 
 def markdown_summary(board: Scoreboard) -> str:
     """Return the scores as Markdown that fits in a comment on a pull request."""
+    return markdown_comment(_markdown_blocks(board))
+
+
+def markdown_comment(blocks: Iterable[str]) -> str:
+    """Return as many of these blocks of Markdown as fit in a comment."""
     kept, size = [], 0
-    for block in filter(None, _markdown_blocks(board)):
+    for block in filter(None, blocks):
         size += len(block.encode()) + 2
         if size > _MAX_BYTES:
             kept.append(_TRUNCATED)
@@ -206,16 +211,19 @@ def _details(title: str, body: str) -> str:
 
 
 def _markdown_table(table: DisplayTable) -> str:
-    def cell(text: str) -> str:
-        return escape_markdown(text[:_MAX_CELL]).replace("|", "\\|")
-
     lines = [
-        [cell(column.title) for column in table.columns],
-        ["---" if column.is_text else "--:" for column in table.columns],
-        *([cell(column.cell(row)) for column in table.columns] for row in table.rows),
+        markdown_row(column.title for column in table.columns),
+        f"| {' | '.join('---' if column.is_text else '--:' for column in table.columns)} |",
+        *(markdown_row(column.cell(row) for column in table.columns) for row in table.rows),
     ]
-    written = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    written = "\n".join(lines)
     return f"{written}\n\n{table.caption}".rstrip()
+
+
+def markdown_row(cells: Iterable[str]) -> str:
+    """Return one row of a table, whose cells stay text."""
+    escaped = (escape_markdown(cell[:_MAX_CELL]).replace("|", "\\|") for cell in cells)
+    return f"| {' | '.join(escaped)} |"
 
 
 def escape_markdown(text: str) -> str:

@@ -26,7 +26,16 @@ _VERDICT_COLOURS = {"promote": "green", "hold": "yellow", "reject": "red"}
 
 EXIT_STATUS = {"promote": 0, "reject": 1, "hold": 3}
 
-_TITLES = ("limit", "status", "estimate", "low", "high", "promote below", "reject above", "count")
+LIMIT_TITLES = (
+    "limit",
+    "status",
+    "estimate",
+    "low",
+    "high",
+    "promote below",
+    "reject above",
+    "count",
+)
 
 
 def console() -> Console:
@@ -191,12 +200,22 @@ class ReportPrinter(Printer):
 
 def print_result(result: GateResult) -> None:
     """Print the answer in words, and then the figures."""
+    print(printable("\n".join((*verdict_lines(result.as_json()), "", verdict_heading(result)))))
+    if rows := limit_rows(result):
+        is_text = [title in LIMIT_TITLES[:2] for title in LIMIT_TITLES]
+        console().print(grid(LIMIT_TITLES, is_text, rows))
+
+
+def verdict_heading(result: GateResult) -> str:
+    """Return the verdict, followed by what it is about."""
     target = result.subject
     against = f" against {target.reference}" if target.reference else ""
     basis = f", on {target.basis}" if target.basis else ""
-    heading = f"{result.verdict}: {target.candidate}{against} for {target.agent}{basis}"
-    print(printable("\n".join((*verdict_lines(result.as_json()), "", heading))))
+    return f"{result.verdict}: {target.candidate}{against} for {target.agent}{basis}"
 
+
+def limit_rows(result: GateResult) -> list[list[str]]:
+    """Return the cells of each limit that has data, in the order of `LIMIT_TITLES`."""
     rows = []
     for limit in (limit for limit in result.limits if limit.status != "no_data"):
         figures = (limit.estimate, limit.low, limit.high, limit.promote_below, limit.reject_above)
@@ -206,5 +225,4 @@ def print_result(result: GateResult) -> None:
             estimate, count = wording.reviewed_range(reviewed), f"{reviewed.reviews:,}"
             bounds = [wording.figure(limit, value) for value in (reviewed.low, reviewed.high)]
             rows.append(["  worse, by reviews", "", estimate, *bounds, "", "", count])
-    if rows:
-        console().print(grid(_TITLES, [title in _TITLES[:2] for title in _TITLES], rows))
+    return rows

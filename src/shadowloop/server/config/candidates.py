@@ -13,6 +13,7 @@ from shadowloop.records.messages import Api
 from shadowloop.records.prices import DEFAULT_BUDGET_USD
 from shadowloop.records.runs import Mode
 from shadowloop.records.tables import OPENAI_URL, Address, ConfigTable
+from shadowloop.rules.comparison.arguments import matches
 from shadowloop.sandbox.entry import EntrySettings
 from shadowloop.server.config.providers import OPENAI, default_provider
 
@@ -242,17 +243,37 @@ class Judge(JudgeModel):
 AS_RECORDED = "as recorded"
 """The model name that stands for whichever model each recorded step used."""
 
+
+class Replacement(ConfigTable):
+    """One text of the recorded system prompt, and what takes its place."""
+
+    old: str = Field(min_length=1)
+    """The text to find, exactly as it was recorded. Every occurrence is replaced."""
+
+    new: str
+    """The text to put there. It may be empty."""
+
+    @model_validator(mode="after")
+    def _check_differs(self) -> Self:
+        if self.old == self.new:
+            raise ValueError("the old and the new text are the same")
+        return self
+
+
+_PROMPT_KEYS = {"system_prompt", "replace_in_prompt", "append_to_prompt"}
 _RUN_MODE_KEYS = {"revision", "live_reads", "stand_ins", "max_steps", "max_cost_usd"}
 # The keys that only some kinds of candidate take, by the key that gives the kind.
 _KEYS_BY_KIND = {
     "model": _ADDRESS_KEYS
-    | {"api_key_env", "system_prompt", "parameters", "drop_parameters"}
+    | _PROMPT_KEYS
+    | {"api_key_env", "discard_varying_prompts", "parameters", "drop_parameters"}
     | {"only_nodes", "only_models", "retries"},
     "entry": {"python", "allow", "env", "unconfined"} | _RUN_MODE_KEYS,
     "url": {"api_key_env"} | _RUN_MODE_KEYS,
 }
 _DEFINITION_KEYS = set(_KEYS_BY_KIND).union(*_KEYS_BY_KIND.values()) - {
     "api_key_env",
+    "discard_varying_prompts",
     "retries",
     "unconfined",
 }
@@ -262,11 +283,27 @@ _CONNECTION_KEYS = _ADDRESS_KEYS | {"api_key_env", "concurrency", "timeout_s", "
 class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     """A model or an agent to test in shadow, in `[agents.NAME.candidates.NAME]`.
 
-    Give exactly one of `model` (step mode), `entry` or `url` (run mode).
+    Give exactly one of `model` (step mode), `entry` or `url` (run mode). A table that only
+    changes the prompt needs none: it keeps the model that each step recorded.
     """
 
     system_prompt: str | None = None
-    """Text that replaces the recorded system and developer messages. Step mode only."""
+    """Text that replaces the recorded system and developer messages. Step mode only.
+
+    It is refused where those vary, as they do with retrieved context, a date or a user's name.
+    """
+
+    discard_varying_prompts: bool = False
+    """Use `system_prompt` even where the recorded prompts vary, and discard what varies."""
+
+    replace_in_prompt: tuple[Replacement, ...] = ()
+    """Texts to replace in the recorded system and developer messages, in order. Step mode only.
+
+    A step in which one is not found is skipped.
+    """
+
+    append_to_prompt: Annotated[str, Field(pattern=r"\S")] | None = None
+    """A paragraph to add at the end of the recorded system prompt. Step mode only."""
 
     ships_as: Annotated[str, Field(min_length=1)] | None = None
     """The version that its runs have once it is live, if that is not its own name.
@@ -302,6 +339,16 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     max_cost_usd: float = Field(default=2.0, gt=0)
     """The most that one turn may cost, in US dollars. Run mode only."""
 
+    is_from_options: bool = Field(default=False, exclude=True)
+    """Whether the options of a command set it, so that `--budget` is what raises its budget."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_recorded_model(cls, table: object) -> object:
+        if not isinstance(table, dict) or table.keys() & _KEYS_BY_KIND.keys():
+            return table
+        return {"model": AS_RECORDED, **table} if table.keys() & _PROMPT_KEYS else table
+
     @model_validator(mode="before")
     @classmethod
     def _apply_run_mode_defaults(cls, table: object) -> object:
@@ -319,6 +366,8 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
         )
         if foreign:
             raise ValueError(f'"{min(foreign)}" does not go with "{kinds[0]}"')
+        if self.system_prompt is not None and (self.replace_in_prompt or self.append_to_prompt):
+            raise ValueError('"system_prompt" is the whole prompt, so make the edits in its text')
         return self
 
     @field_validator("parameters")
@@ -339,6 +388,16 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
         values = orjson.loads(self._encode_for_digest(_DEFINITION_KEYS))
         parts = {key: derive_id(orjson.dumps(value)) for key, value in values.items()}
         return parts | ({"the entry's code": self.code} if self.code else {})
+
+    @property
+    def needs_constant_prompt(self) -> bool:
+        """Whether it replaces the whole system prompt, and may do so only if that does not vary."""
+        return self.system_prompt is not None and not self.discard_varying_prompts
+
+    def takes_step(self, node: str, model: str | None) -> bool:
+        """Return whether a step matches `only_nodes` and `only_models`."""
+        nodes, models = self.only_nodes or ["*"], self.only_models or ["*"]
+        return matches(node, nodes) and matches(model or "", models)
 
     @property
     def default_control(self) -> "Candidate | None":

@@ -350,6 +350,9 @@ class Config(ConfigTable):
 
     def budget_setting(self, agent: str, *keys: str) -> str:
         """Return the words that tell where the budget of one of an agent's tables is set."""
+        candidate = self.agent(agent).candidates.get(keys[-1]) if keys[0] == "candidates" else None
+        if candidate and candidate.is_from_options:
+            return "give --budget"
         table = table_name("agents", agent if agent in self.agents else DEFAULTS, *keys)
         return f"set budget_usd_per_day under {table}"
 
@@ -374,6 +377,11 @@ class Config(ConfigTable):
         }
         inputs = [defaults, overrides, self.attributes.model_dump(), list(self.prices.items())]
         return derive_id(orjson.dumps(inputs, option=orjson.OPT_SORT_KEYS))
+
+
+def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
+    """Return the id under which a start of `serve` records a candidate or a judge."""
+    return derive_id(agent if agent in config.agents else DEFAULTS, *identity)
 
 
 def _digest_input(agent: AgentConfig) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from shadowloop.server.analytics.cache import QueryCache
 from shadowloop.server.analytics.notes import read_budgets
 from shadowloop.server.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
 from shadowloop.server.comparison.divergence import has_labels, is_sampled
-from shadowloop.server.config.candidates import Candidate
-from shadowloop.server.config.root import AgentConfig
+from shadowloop.server.config.candidates import Candidate, selection
+from shadowloop.server.config.root import AgentConfig, Config, table_digest
 from shadowloop.server.gate.assessment import Assessment
 from shadowloop.server.gate.canary.query import read_canary
 from shadowloop.server.gate.decision import GateSnapshot
@@ -33,7 +33,7 @@ from shadowloop.server.gate.results import Basis, GateResult, GateTarget, Stage
 from shadowloop.server.pipeline.warehouse import Warehouse
 
 _SQL = Queries("shadowloop.server.gate")
-_TABLES = ("agents", "conversations", "pair_summaries")
+_TABLES = ("agents", "conversations", "pair_summaries", "starts")
 _HUMAN = "human"
 _CACHE: QueryCache[GateSnapshot] = QueryCache(max_entries=64)
 
@@ -93,7 +93,7 @@ def assess(
         loaded = with_tables(
             warehouse,
             _TABLES,
-            lambda tables: _load_evidence(tables, target, settings, read_s),
+            lambda tables: _load_evidence(tables, target, warehouse.config, read_s),
             ANALYSING,
         )
         uses = read_budgets(warehouse, target.agent)
@@ -111,9 +111,10 @@ def assess(
 
 
 def _load_evidence(
-    tables: Connection, target: GateTarget, settings: AgentConfig, now_s: float
+    tables: Connection, target: GateTarget, config: Config, now_s: float
 ) -> GateEvidence | GateResult:
     """Return the evidence, or a hold that says why there is none."""
+    settings = config.agent(target.agent)
     agent = next(iter(_SQL.rows(tables, "agent", agent=target.agent)), None)
     if agent is None:
         reason = notes.no_such_agent(target.agent, _SQL.rows(tables, "versions"))
@@ -142,7 +143,11 @@ def _load_evidence(
     if definition and configured:
         since_s = max(now_s - _MAX_SHADOW_DELAY_S, rows["active_s"].min() - 1)
         recent = _SQL.rows(tables, "unshadowed", **names, since_s=since_s)
-        unshadowed = [row for row in recent if _is_chosen(row, configured)]
+        # `shadow` works back from the newest, so only `serve` is expected to take an earlier one.
+        first_s = rows["began_s"].min()
+        served_s = _served_since_s(tables, target, configured, config)
+        due = (row for row in recent if row["began_s"] > first_s or row["active_s"] >= served_s)
+        unshadowed = [row for row in due if _is_chosen(row, configured)]
     write_tools = _SQL.rows(tables, "write_tools", agent=target.agent, reference=target.reference)
     unfinished, reference_unfinished = (
         UnfinishedTrials(**_SQL.rows(tables, "unfinished", agent=target.agent, version=version)[0])
@@ -170,6 +175,15 @@ def _load_evidence(
         expires_s=min((row["active_s"] for row in unshadowed), default=math.inf)
         + _MAX_SHADOW_DELAY_S,
     )
+
+
+def _served_since_s(
+    tables: Connection, target: GateTarget, candidate: Candidate, config: Config
+) -> float:
+    """Return when `serve` began to shadow this candidate, or infinity if it never did."""
+    identity = target.candidate, target.definition or "", selection([candidate])
+    digest = table_digest(target.agent, config, *identity)
+    return _SQL.rows(tables, "served_since", digest=digest)[0]["since_s"] or math.inf
 
 
 def _usable_definitions(
@@ -201,7 +215,8 @@ def _control(
         for definition in stored
         if expected and definition.startswith(expected.definition)
     ]
-    setting = _setting_source(configured is not None, settings.is_control_off, expected is not None)
+    # A candidate that only the options of `shadow` described had the default control too.
+    setting = _setting_source(configured is not None, settings.is_control_off, mode == "step")
     if setting in ("configured", "off"):
         return setting, next(iter(matching), None)
     return setting, next(iter(matching or stored), None)

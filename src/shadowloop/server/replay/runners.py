@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from shadowloop.formats import apis, chat
 from shadowloop.formats.values import json_text
-from shadowloop.records.messages import Message, Prompt, ToolRequest, ToolResult
+from shadowloop.records.errors import InputError
+from shadowloop.records.messages import Message, Prompt, Text, ToolRequest, ToolResult
 from shadowloop.rules.prices import PriceList
 from shadowloop.sdk.candidate.protocol import TurnRequest, TurnResult
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
@@ -14,12 +15,31 @@ from shadowloop.sdk.tracing.interceptor import ToolInvocation, ToolOutcome
 from shadowloop.sdk.tracing.requests import RequestMemo, read_body
 from shadowloop.sdk.tracing.tools import parse_arguments
 from shadowloop.server.candidates.model_client import PricedAttempt, PricedEndpoint
+from shadowloop.server.candidates.prompt_edits import TextNotFound, edit_prompt
+from shadowloop.server.candidates.prompt_variation import Variation
 from shadowloop.server.candidates.questions import ModelQuestion
-from shadowloop.server.candidates.requests import with_system_prompt
 from shadowloop.server.candidates.runners import CandidateRunner, agent_runner
-from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.config.root import Config
 from shadowloop.server.facts.replays import EMPTY_REPLY
+from shadowloop.server.facts.suites import Suite
+
+
+def check_against_suite(name: str, candidate: Candidate, suite: Suite) -> None:
+    """Raise `InputError` if the candidate's model or prompt does not fit the suite's cases."""
+    if candidate.model == AS_RECORDED:
+        raise InputError(f'candidate "{name}" needs a `model`, since a suite records none')
+    texts = list(dict.fromkeys(case.instructions or "" for case in suite.cases))
+    if candidate.needs_constant_prompt and len(texts) > 1:
+        raise InputError(f'candidate "{name}": {Variation(*texts[:2]).refusal()}')
+    problems = []
+    for text in texts:
+        try:
+            edit_prompt(Prompt((Message("system", (Text(text),)),)), candidate)
+        except TextNotFound as error:
+            problems.append(error)
+    if problems and len(problems) == len(texts):
+        raise InputError(f'candidate "{name}": {problems[0]}')
 
 
 def runner_for(
@@ -73,9 +93,11 @@ class ModelLoop:
             # Most providers cache a growing history by themselves, so the others are told to.
             tools = json_text(request.tools) if request.tools else None
             prompt = Prompt(tuple(messages), tools, was_cached=True)
-            question = ModelQuestion(
-                with_system_prompt(prompt, self._candidate), self._candidate.model or ""
-            )
+            try:
+                prompt = edit_prompt(prompt, self._candidate)
+            except TextNotFound as error:
+                replayer.stop("skipped", str(error))
+            question = ModelQuestion(prompt, self._candidate.model or "")
             model_request = read_body(
                 apis.dump_request("chat", question.prompt, question.model).body, memo
             )

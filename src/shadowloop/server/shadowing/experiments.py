@@ -19,7 +19,7 @@ from shadowloop.records.runs import Run
 from shadowloop.server.analytics.queries import Row, rows, with_tables
 from shadowloop.server.comparison.divergence import has_labels, is_sampled
 from shadowloop.server.config.candidates import Candidate, SamplingSettings, selection
-from shadowloop.server.config.root import DEFAULTS, Config
+from shadowloop.server.config.root import Config, table_digest
 from shadowloop.server.facts.outcomes import Activation, Occasion
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
@@ -103,11 +103,6 @@ class Experiment:
     def why_left_out(self, run: Row) -> str | None:
         """Return why it does not take this run, or None if it does."""
         return why_left_out(run, self.samplers)
-
-
-def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
-    """Return the id under which a start of `serve` records a candidate or a judge."""
-    return derive_id(agent if agent in config.agents else DEFAULTS, *identity)
 
 
 def why_left_out(run: Row, samplers: Sequence[SamplingSettings]) -> str | None:

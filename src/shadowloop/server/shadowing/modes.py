@@ -14,7 +14,6 @@ from shadowloop.formats.values import json_text
 from shadowloop.records.messages import REFUSAL, Prompt
 from shadowloop.records.privacy import contains_mask
 from shadowloop.records.runs import Effect, Run, Step, ToolCall, TurnCall, TurnTrace
-from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.prices import PriceList
 from shadowloop.sdk.candidate.protocol import TurnRequest, TurnResult
 from shadowloop.server.candidates.model_client import (
@@ -39,6 +38,7 @@ from shadowloop.server.config.root import Config
 from shadowloop.server.facts.outcomes import Outcome, Result
 from shadowloop.server.shadowing.experiments import Experiment, payers_in_order
 from shadowloop.server.shadowing.mirror import Calls, Mirror, StepKind, step_kind
+from shadowloop.server.shadowing.recorded_prompts import ReplacementGuard
 
 # An exception of a model's client or of a framework, as the end of a traceback shows it.
 _CLIENT_ERROR = re.compile(
@@ -56,8 +56,15 @@ _STATUS_BY_NAME = {
 class StepMirror(Mirror[Step]):
     """Asks a model about one step, and records what it chose. Nothing here can call a tool."""
 
-    def __init__(self, experiment: Experiment, config: Config, served: ServedModels) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        config: Config,
+        served: ServedModels,
+        guard: ReplacementGuard | None,
+    ) -> None:
         super().__init__(experiment, config)
+        self._guard = guard
         self._served = served
         self._control = None if experiment.is_control else self._agent.control_for(experiment.name)
         self._endpoints: dict[str, PricedEndpoint] = {}
@@ -127,6 +134,8 @@ class StepMirror(Mirror[Step]):
         question = build_question(run, part, self._candidate)
         if isinstance(question, SkipReason):
             return self._outcome(run, part, "skipped", question.reason)
+        if self._guard and (refusal := await self._guard.why_refused(run, part)):
+            return self._outcome(run, part, "skipped", refusal)
         endpoint = self._endpoint(payer)
         if refusal := endpoint.why_not_served(question.model):
             return self._outcome(run, part, "skipped", refusal)
@@ -184,9 +193,7 @@ def _contains_mask(prompt: Prompt) -> bool:
 
 
 def _selects_step(candidate: Candidate, run: Run, step: Step) -> bool:
-    """Return whether a step matches the candidate's `only_nodes` and `only_models`."""
-    nodes, models = candidate.only_nodes or ["*"], candidate.only_models or ["*"]
-    return matches(step.node or run.agent, nodes) and matches(step.model or "", models)
+    return candidate.takes_step(step.node or run.agent, step.model)
 
 
 class TurnMirror(Mirror[LiveTurn]):

@@ -26,6 +26,7 @@ from shadowloop.server.shadowing.jobs import JobRunner
 from shadowloop.server.shadowing.mirror import Mirror
 from shadowloop.server.shadowing.modes import StepMirror, TurnMirror
 from shadowloop.server.shadowing.pending import PendingPart, load_parts, pending_runs
+from shadowloop.server.shadowing.recorded_prompts import ReplacementGuard
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
 from shadowloop.server.storage.fact_writer import Committer
 
@@ -67,11 +68,16 @@ class ShadowCounts:
             yield f"  {counted(runs, 'run')} left out: {reason}"
 
 
-def mirror_for(experiment: Experiment, config: Config, served: ServedModels) -> Mirror[Any]:
+def mirror_for(
+    experiment: Experiment,
+    config: Config,
+    served: ServedModels,
+    guard: ReplacementGuard | None = None,
+) -> Mirror[Any]:
     """Return the mirror for the candidate's mode. Raises `InputError` if it cannot be run."""
     with naming(experiment):
         if experiment.candidate.mode == "step":
-            return StepMirror(experiment, config, served)
+            return StepMirror(experiment, config, served, guard)
         return TurnMirror(experiment, config)
 
 
@@ -108,7 +114,8 @@ class ShadowWorker:
         """The experiment's settings by the time from which each chose the runs, if they changed."""
         self._warehouse = warehouse
         self._retryable = [UNAVAILABLE, *retryable]
-        self._mirror = mirror_for(experiment, warehouse.config, served)
+        self.guard = ReplacementGuard(warehouse, experiment)
+        self._mirror = mirror_for(experiment, warehouse.config, served, self.guard)
         self.budgets = self._mirror.budgets
         for payer, budget in self.budgets.items():
             budget.shared = SharedBudget(

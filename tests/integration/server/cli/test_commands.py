@@ -26,7 +26,7 @@ def test_import_shadow_and_report_from_the_default_places(workspace, models, tmp
     models.answer = lambda body: calls(("refund", {"n": 0}))
 
     imported = shadowloop("import", "runs.jsonl", "--agent", "shop")
-    shadowed = shadowloop("shadow", "--agent", "shop", "--candidate", "mini")
+    shadowed = shadowloop("shadow", "--agent", "shop", "--candidate", "mini", "--all")
 
     assert (imported.stdout, imported.stderr) == ("", "runs.jsonl: 4 runs imported\n")
     assert "8 steps answered, 0 failed, 0 not mirrored" in shadowed.stderr

@@ -505,7 +505,7 @@ def test_one_setting_adds_the_control_on_the_candidates_sample(run_mode, shop, m
             f'candidates.v2 = {{ model = "gpt-4o", base_url = "{models.url}", sample = 0.5 }}'
         )
 
-    shadowloop("shadow", "--agent", "support", "--candidate", "v2", *workspace.options)
+    shadowloop("shadow", "--agent", "support", "--candidate", "v2", "--all", *workspace.options)
 
     control, candidate = run_mode.rows(
         "SELECT candidate, mode, count(DISTINCT case_id) FILTER (diverged), list_sort(list(DISTINCT case_id)) FROM comparisons GROUP BY ALL ORDER BY 1"

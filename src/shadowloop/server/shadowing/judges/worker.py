@@ -18,10 +18,10 @@ from shadowloop.server.analytics.queries import Connection, Row, rows, with_tabl
 from shadowloop.server.candidates.budget import Budget, SharedBudget
 from shadowloop.server.candidates.model_client import ModelAnswer, ModelClient, ServedModels
 from shadowloop.server.config.candidates import JudgeModel
+from shadowloop.server.config.root import table_digest
 from shadowloop.server.facts.outcomes import NOT_SERVED, JudgeVerdict, utc_day
 from shadowloop.server.ingest.masking import masker_for
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
-from shadowloop.server.shadowing.experiments import table_digest
 from shadowloop.server.shadowing.jobs import JobRunner
 from shadowloop.server.storage.fact_writer import Committer
 
