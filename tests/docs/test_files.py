@@ -38,7 +38,7 @@ def test_a_transcript_is_imported(workspace):
 
 def test_decisions_are_imported_and_then_corrected(workspace):
     amounts = []
-    for number, example in enumerate(examples("csv")):
+    for number, example in enumerate(examples("csv", "tool")):
         file = workspace.folder / f"{number}.csv"
         file.write_text(example.text)
         import_files(workspace.store, [file], agent="support")
@@ -46,6 +46,15 @@ def test_decisions_are_imported_and_then_corrected(workspace):
         amounts.append([amount for (amount,) in workspace.rows(refunds)])
 
     assert amounts == [["20"], ["$2,000.00", "20"], ["$2,000.00", "25"]]
+
+
+def test_feedback_is_imported(workspace):
+    [example] = examples("csv", "success")
+    (file := workspace.folder / "feedback.csv").write_text(example.text)
+
+    import_files(workspace.store, [file])
+
+    assert workspace.rows("SELECT success FROM feedback ORDER BY given_at") == [(False,), (True,)]
 
 
 def test_a_case_is_read(tmp_path):

@@ -53,8 +53,10 @@ def ask(driver, agent):
 def test_a_run_has_the_steps_calls_and_tokens_of_a_plain_loop(driver, either_way, recording):
     agent = sl.attach(driver.build(), name="support", version="v1", effects=READS)
 
-    assert ask(driver, agent) == ANSWER
+    with sl.collect_run_ids() as run_ids:
+        assert ask(driver, agent) == ANSWER
 
+    assert recording.rows("SELECT run_id FROM runs") == [tuple(run_ids)]
     assert recording.rows("SELECT agent, version, status, complete, input_tokens FROM runs") == [
         ("support", "v1", "ok", True, 450)
     ]

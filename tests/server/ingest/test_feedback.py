@@ -44,6 +44,12 @@ def test_a_wrong_table_is_explained(table, error):
         read_csv(table.encode(), "support")
 
 
+def test_whole_ids_lose_the_point_that_pandas_gave_them():
+    found = read_csv(b"case,conversation,success\n17.0,,1\n,2.0,1\n,2.1,0", "support")
+
+    assert [row.target_id for row in found] == ["17", "2.0", "2.1"]
+
+
 def test_a_table_with_tools_holds_decisions():
     [found] = read_csv(b"case,tool,success\na,refund,yes", "support")
 

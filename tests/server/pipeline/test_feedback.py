@@ -15,6 +15,7 @@ from shadowloop.server.retention.remover import finish_removals, open_remover
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
 from tests.support import otlp
+from tests.support.chats import says, user
 from tests.support.removal import (
     assemble,
     commit,
@@ -60,7 +61,17 @@ def test_a_conversation_counts_once_and_its_shadow_gets_no_label(workspace):
     assert any('1 id of support matches no run, such as "typo"' in note for note in report["notes"])
 
 
+def test_an_imported_chat_is_a_conversation_under_its_case(workspace):
+    workspace.add_transcripts({"agent": "support", "case": "a", "messages": [user("Hi"), says("Hi")]})
+    assemble(workspace.warehouse)
+
+    workspace.commit([said("conversation", "a", False)])
+
+    assert workspace.rows("SELECT success FROM runs") == [(False,)]
+
+
 def test_each_attempt_at_a_case_keeps_the_outcome_that_followed_it(workspace):
+    workspace.configure('[agents.support]\nreference = "v1"')
     workspace.commit([said("case", "ticket", False, 50), said("case", "ticket", True, 150)])
     workspace.commit(chat("a", **CASE))
     assert dict(workspace.rows(LABELS)) == {run_of("a"): True}
@@ -68,6 +79,8 @@ def test_each_attempt_at_a_case_keeps_the_outcome_that_followed_it(workspace):
     workspace.commit([*chat("b", version="v2", at_s=100, **CASE), *chat("c", at_s=200, **CASE)])
 
     assert dict(workspace.rows(LABELS)) == {run_of("a"): False, run_of("b"): True}
+    [pair] = workspace.warehouse.look_up("pair_summaries", "candidate", ["v2"], workspace.warehouse.last_reached)
+    assert (pair["reference_success"], pair["success"]) == (0, 1)
 
 
 def test_the_latest_wins_at_any_level_and_a_redelivery_is_not_later(workspace):

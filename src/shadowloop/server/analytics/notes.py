@@ -131,6 +131,12 @@ def feedback_notes(unmatched: Sequence[Row]) -> Iterator[str]:
         )
 
 
+def read_feedback_notes(warehouse: Warehouse) -> list[str]:
+    """Return the notes on the store's feedback that matches no run."""
+    unmatched = with_tables(warehouse, ["feedback"], lambda tables: rows(tables, "unmatched_feedback"))
+    return list(feedback_notes(unmatched))
+
+
 def column_notes(unmatched: Sequence[Row]) -> Iterator[str]:
     """Yield a note on columns of operators' decisions that match no argument of a tool."""
     for row in unmatched:

@@ -93,6 +93,7 @@ def import_(
 
     If any file has an error, nothing is imported.
     """
+    from shadowloop.server.analytics.notes import read_feedback_notes
     from shadowloop.server.ingest.importer import import_files
     from shadowloop.server.pipeline.assembler import catch_up, check_cluster
     from shadowloop.server.retention.remover import finish_removals
@@ -107,6 +108,9 @@ def import_(
     finish_removals(warehouse)
     for summary in summaries:
         log.info("%s", summary)
+    if any(summary.feedback for summary in summaries):
+        for note in read_feedback_notes(warehouse):
+            log.warning("%s", note)
 
 
 @app.command()

@@ -34,9 +34,7 @@ _Name = Annotated[str, Field(min_length=1, max_length=2_000)]
 class FeedbackEntry(BaseModel):
     """The outcome of a run, a conversation or a case. Name exactly one of the three."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     agent: _Name
     conversation: _Name | None = None
@@ -96,22 +94,33 @@ def _in_order(given: Iterable[FeedbackEntry]) -> list[Feedback]:
 
 
 def _table_entries(lines: Sequence[str], header: Header, agent: str) -> Iterator[FeedbackEntry]:
+    rows = dict(_judged_rows(lines, header))
+    for name in _LEVELS:
+        # pandas writes 17 as 17.0 in a column that has gaps.
+        filled = [row for row in rows.values() if name in row]
+        if all(re.fullmatch(r"\d+\.0", row[name]) for row in filled):
+            for row in filled:
+                row[name] = row[name].removesuffix(".0")
+    for line, row in rows.items():
+        with entries.at_line(line):
+            entry = _table_entry({"agent": agent, **row})
+        yield entry
+
+
+def _judged_rows(lines: Sequence[str], header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield the line and the cells of each row that has an outcome and is not a total."""
     for line, names, cells in entries.table_rows(lines, header, is_header, _column_names):
         row = {
             name: cell
             for name, cell in zip(names, cells, strict=False)
             if name in FeedbackEntry.model_fields and cell.lower() not in EMPTY_CELLS
         }
-        # A row with no outcome is one that nobody has judged yet.
         if "success" in row and not TOTAL.fullmatch(next(filter(None, cells))):
-            with entries.at_line(line):
-                entry = _table_entry({"agent": agent, **row})
-            yield entry
+            yield line, row
 
 
 def _table_entry(row: dict[str, str]) -> FeedbackEntry:
     cell = row["success"]
-    # pandas writes 1.0 in a column that has gaps.
     success = read_switch(number[1] if (number := _WHOLE_NUMBER.fullmatch(cell)) else cell)
     if success is None:
         raise InputError(

@@ -7,7 +7,7 @@ first are admitted. The runs of the rest are kept, but lose that one name.
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 import pyarrow as pa
 
@@ -29,7 +29,13 @@ from shadowloop.server.storage.segments import Segments
 IndexRow = Mapping[str, Any]
 
 _RECORDINGS = ("span", "log", "transcript", "feedback")
-_LEVELS: tuple[Level, ...] = get_args(Level)
+# The columns of the index in which the key of a `FeedbackTarget` may be found.
+_TARGET_COLUMNS: tuple[tuple[Level, str], ...] = (
+    ("run", "run_key"),
+    ("conversation", "conversation_key"),
+    ("conversation", "case_key"),
+    ("case", "case_key"),
+)
 
 
 class ConversationLimit:
@@ -234,8 +240,8 @@ class AssemblyBatch:
             *(
                 FeedbackTarget(level, key)
                 for row in stored
-                for level in _LEVELS
-                if (key := row[f"{level}_key"])
+                for level, column in _TARGET_COLUMNS
+                if (key := row[column])
             ),
         }
         of_feedback = {
@@ -243,9 +249,9 @@ class AssemblyBatch:
             *(FeedbackTarget(row["feedback_level"], row["feedback_key"]) for row in stored),
         }
         others = self._others("trace_id", (target.trace_id for target in of_runs))
-        for level in _LEVELS:
+        for level, column in _TARGET_COLUMNS:
             wanted = (target.key for target in of_feedback if target.level == level)
-            others |= self._others(f"{level}_key", wanted)
+            others |= self._others(column, wanted)
         return others
 
     def _match_feedback(self, keys_by_trace: Mapping[str, TraceKeys]) -> None:

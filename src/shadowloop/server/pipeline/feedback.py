@@ -41,13 +41,16 @@ class RunIdentity(NamedTuple):
 
     @property
     def targets(self) -> list[FeedbackTarget]:
-        """The run, the case and the conversation by which feedback can name it."""
-        ids: dict[Level, str | None] = {
-            "run": self.run_id,
-            "conversation": self.conversation_id,
-            "case": self.case or self.conversation_id or self.run_id,
-        }
-        return [FeedbackTarget.of(level, self.agent, name) for level, name in ids.items() if name]
+        """The run, the case and the conversation by which feedback can name it.
+
+        A run that is part of no conversation, such as a transcript, stands for one under its case.
+        """
+        case_id = self.case or self.conversation_id or self.run_id
+        return [
+            FeedbackTarget.of("run", self.agent, self.run_id),
+            FeedbackTarget.of("conversation", self.agent, self.conversation_id or case_id),
+            FeedbackTarget.of("case", self.agent, case_id),
+        ]
 
 
 class ReceivedFeedback(NamedTuple):

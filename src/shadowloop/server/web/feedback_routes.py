@@ -20,14 +20,20 @@ SEND_SCHEME = {
 }
 
 
+# The body is described by hand, because FastAPI would read a declared one, however large.
+_ENTRY = FeedbackEntry.model_json_schema()
+_SCHEMA = {"oneOf": [_ENTRY, {"type": "array", "items": _ENTRY}]}
+_BODY = {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}
+
+
 class FeedbackReceipt(BaseModel):
     """How many entries are now on disk."""
 
     accepted: int
 
 
-@router.post("/api/v1/feedback")
-def give_feedback(feedback: FeedbackEntry | list[FeedbackEntry]) -> FeedbackReceipt:
+@router.post("/api/v1/feedback", openapi_extra={"requestBody": _BODY})
+def give_feedback() -> FeedbackReceipt:
     """Store the outcome of a run, a conversation or a case, or a list of them in up to 1 MiB.
 
     If any entry is wrong, none is stored.
