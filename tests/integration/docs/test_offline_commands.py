@@ -33,7 +33,7 @@ def test_the_commands_that_need_only_a_store_run_in_the_manuals_order(workspace,
         for number in range(3)
     ]
     workspace.add_transcripts(*refunds)
-    (workspace.folder / "decisions.csv").write_text(examples("csv")[0].text)
+    (workspace.folder / "decisions.csv").write_text(examples("csv", "tool")[0].text)
     dialogue = json.dumps(transcript(agent="helpdesk", source="human")).encode()
     (workspace.folder / "helpdesk-operators.jsonl.gz").write_bytes(gzip.compress(dialogue))
     # Erasing comes last, since it takes runs away.

@@ -62,7 +62,9 @@ def test_a_conversation_counts_once_and_its_shadow_gets_no_label(workspace):
 
 
 def test_an_imported_chat_is_a_conversation_under_its_case(workspace):
-    workspace.add_transcripts({"agent": "support", "case": "a", "messages": [user("Hi"), says("Hi")]})
+    workspace.add_transcripts(
+        {"agent": "support", "case": "a", "messages": [user("Hi"), says("Hi")]}
+    )
     assemble(workspace.warehouse)
 
     workspace.commit([said("conversation", "a", False)])
@@ -79,7 +81,9 @@ def test_each_attempt_at_a_case_keeps_the_outcome_that_followed_it(workspace):
     workspace.commit([*chat("b", version="v2", at_s=100, **CASE), *chat("c", at_s=200, **CASE)])
 
     assert dict(workspace.rows(LABELS)) == {run_of("a"): False, run_of("b"): True}
-    [pair] = workspace.warehouse.look_up("pair_summaries", "candidate", ["v2"], workspace.warehouse.last_reached)
+    [pair] = workspace.warehouse.look_up(
+        "pair_summaries", "candidate", ["v2"], workspace.warehouse.last_reached
+    )
     assert (pair["reference_success"], pair["success"]) == (0, 1)
 
 
@@ -149,11 +153,13 @@ def test_feedback_is_erased_with_its_user_and_refused_afterwards(workspace):
     pieces = [said(level, name, True, comment="a-secret") for level, name in names.items()]
     workspace.commit([*chat("a", **CASE, **{"user.id": "ann"}), *pieces])
     workspace.commit([*chat("b"), said("conversation", "b", True)])
+    workspace.commit(chat("c", at_s=100, **CASE))
 
     erase(workspace.warehouse, users=["ann"])
     workspace.commit(pieces)
 
     assert workspace.rows("SELECT conversation_id FROM feedback") == [("b",)]
+    assert workspace.rows(LABELS) == [(run_of("b"), True)]
     assert holding(files_in(workspace.store.root), "a-secret") == []
 
 

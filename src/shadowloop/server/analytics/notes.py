@@ -133,7 +133,9 @@ def feedback_notes(unmatched: Sequence[Row]) -> Iterator[str]:
 
 def read_feedback_notes(warehouse: Warehouse) -> list[str]:
     """Return the notes on the store's feedback that matches no run."""
-    unmatched = with_tables(warehouse, ["feedback"], lambda tables: rows(tables, "unmatched_feedback"))
+    unmatched = with_tables(
+        warehouse, ["feedback"], lambda tables: rows(tables, "unmatched_feedback")
+    )
     return list(feedback_notes(unmatched))
 
 
