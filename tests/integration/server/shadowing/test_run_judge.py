@@ -233,7 +233,8 @@ def test_a_candidate_that_breaks_a_judged_rule_is_rejected(workspace, models, sh
     shadowed("late", control=f'control = {{ model = "old", base_url = "{models.url}", draws = 1 }}')
     workspace.add_transcripts(*(chat(str(case), tools=TOOLS) for case in range(16)))
 
-    backfill(workspace.warehouse, "support", "new")
+    backfill(workspace.warehouse, "support", "new", limit=16)
+    assert len(questions(models)) == 3 * 16
     judge_stored(workspace.warehouse, "support")
 
     gate, limit = judged_limit(workspace)
