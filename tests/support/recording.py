@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import shadowloop as sl
 from shadowloop.sdk import configure
 from shadowloop.sdk.export import queue
+from shadowloop.server.inference.traffic import read_traffic
 from shadowloop.server.ingest.otlp import read_protobuf
 
 
@@ -57,3 +58,10 @@ class Recording:
 
     def rows(self, query):
         return self.store().rows(query)
+
+
+def read_only_hints(recording):
+    """Return what `init` learns from MCP annotations about each tool of the one agent."""
+    [(agent,)] = recording.rows("SELECT DISTINCT agent FROM runs")
+    tools = read_traffic(recording.workspace.warehouse, agent).tools
+    return {name: tool.read_only_hints for name, tool in tools.items() if tool.read_only_hints}

@@ -88,9 +88,10 @@ def dump_request(
 ) -> ApiRequest:
     """Return the request that sends a prompt to a model, with the names of what it leaves out."""
     codec = CODECS[api]
-    outgoing = OutgoingPrompt(
-        prompt, chat.parse_tools(parse_json(prompt.tools)), model, host, refused
-    )
+    tools = chat.parse_tools(parse_json(prompt.tools))
+    for tool in tools:
+        tool.pop("annotations", None)  # They are for MCP's clients, and no model's API takes them.
+    outgoing = OutgoingPrompt(prompt, tools, model, host, refused)
     if not outgoing.tools:
         outgoing.take("tool_choice")
         outgoing.take("parallel_tool_calls")

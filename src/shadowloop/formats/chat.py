@@ -232,6 +232,7 @@ def parse_tools(raw: object) -> list[dict[str, Any]]:
     """Return tool definitions in the shape of the GenAI conventions.
 
     A hosted tool keeps only its type and name, because the rest holds addresses and credentials.
+    Of MCP's annotations, only `read_only_hint` is kept.
     """
     definitions = []
     for entry in items(raw):
@@ -248,15 +249,33 @@ def parse_tools(raw: object) -> list[dict[str, Any]]:
         if kind != "function" and "input_schema" not in tool:
             definitions.append({"type": kind, "name": text(tool.get("name")) or kind})
             continue
+        schema = function.get("input_schema", function.get("inputSchema"))
+        hint = read_only_hint(tool.get("annotations") or function.get("annotations"))
         definition = {
             "type": "function",
             "name": text(function.get("name")) or "",
             "description": function.get("description"),
-            "parameters": function.get("parameters", function.get("input_schema")),
+            "parameters": function.get("parameters", schema),
             "strict": function.get("strict"),
+            "annotations": None if hint is None else {"readOnlyHint": hint},
         }
         definitions.append({key: value for key, value in definition.items() if value is not None})
     return definitions
+
+
+def read_only_hint(annotations: object) -> bool | None:
+    """Return whether a tool's MCP annotations say that it only reads, or None if they do not say.
+
+    The keys may be spelt as in the protocol, in its Python SDK or in Pydantic AI. A tool that is
+    marked as destructive never counts as read-only.
+    """
+    hints = fields(annotations)
+    if any(
+        hints.get(key) is True for key in ("destructiveHint", "destructive_hint", "destructive")
+    ):
+        return False
+    given = (hints.get(key) for key in ("readOnlyHint", "read_only_hint", "read_only"))
+    return next((hint for hint in given if isinstance(hint, bool)), None)
 
 
 def parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:

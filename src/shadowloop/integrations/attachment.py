@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from opentelemetry import context as otel
 
+from shadowloop.formats.chat import read_only_hint
 from shadowloop.integrations.attach import AttachOptions
 from shadowloop.records import attributes
 from shadowloop.records.messages import Reply
@@ -114,6 +115,13 @@ class Attachment:
                 declared_effects[name] = effect
             self._tools[name] = ToolDefinition(None, name, effect, None)
         return self._tools[name]
+
+
+@never_raises
+def record_annotations(tool: str, annotations: object) -> None:
+    """Record a tool's MCP annotations in the current run. Frameworks leave them out of requests."""
+    if (hint := read_only_hint(annotations)) is not None and (scope := open_scope()):
+        scope.run.read_only_hints[tool] = hint
 
 
 class FrameworkCall(BaseSpan):

@@ -230,6 +230,9 @@ class Run:
     success: bool | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)
+    read_only_hints: Mapping[str, bool] = field(default_factory=dict)
+    """Whether each tool only reads, by its MCP annotations. `init` uses them as evidence."""
+
     limits: Limits | None = None
     """The limits that the SDK's breaker reported, if there was one."""
 

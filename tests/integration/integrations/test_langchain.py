@@ -43,6 +43,7 @@ from tests.integration.integrations.support_chat import (
 )
 from tests.support.chats import calls, says, usage, user
 from tests.support.model_server import Raw
+from tests.support.recording import read_only_hints
 
 QUESTION = {"messages": [("user", "Refund A17.")]}
 THREAD = {"configurable": {"thread_id": "chat-1"}}
@@ -611,3 +612,14 @@ def test_a_web_search_is_the_tool_call_that_it_is_in_a_plain_loop(recording, mod
     assert plain[0] == "web_search"
     assert (attached[0], attached[2]) == (plain[0], plain[2])
     assert "A17" in attached[1]
+
+
+def test_mcp_annotations_are_recorded(recording, models):
+    models.answer_in_turn(*SCRIPT)
+    tools = tool(get_order), tool(refund)
+    tools[0].metadata = {"mcp": {"tool": {"annotations": {"read_only_hint": True}}}}
+    tools[1].metadata = {"destructiveHint": True}
+
+    sl.attach(prebuilt(chat_model(models), tools)).invoke(QUESTION)
+
+    assert read_only_hints(recording) == {"get_order": {True}, "refund": {False}}

@@ -20,7 +20,7 @@ from agents import (
     function_tool,
 )
 from agents.mcp import MCPServer
-from mcp.types import CallToolResult, TextContent, Tool
+from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
 
 import shadowloop as sl
 from shadowloop.integrations.openai_agents import calls as openai_agents_models
@@ -42,6 +42,7 @@ from tests.integration.integrations.support_chat import (
 )
 from tests.support.chats import calls, result, says, usage, user
 from tests.support.model_server import Raw
+from tests.support.recording import read_only_hints
 
 QUESTION = "Refund A17."
 
@@ -337,7 +338,12 @@ class Shop(MCPServer):
 
     async def list_tools(self, run_context=None, agent=None):
         return [
-            Tool(name=name, input_schema={"type": "object"}) for name in ("get_order", "refund")
+            Tool(
+                name=name,
+                input_schema={"type": "object"},
+                annotations=ToolAnnotations(read_only_hint=name == "get_order"),
+            )
+            for name in ("get_order", "refund")
         ]
 
     async def call_tool(self, tool_name, arguments, meta=None):
@@ -358,6 +364,7 @@ def test_an_mcp_servers_tools_are_tool_calls_and_its_error_results_are_failures(
         ("get_order", "lost", False, "read", True),
         ("refund", "ToolError: declined", True, "write", True),
     ]
+    assert read_only_hints(recording) == {"get_order": {True}, "refund": {False}}
 
 
 def test_a_hosted_mcp_call_is_a_tool_call_and_its_credentials_are_not_recorded(recording, models):

@@ -10,6 +10,7 @@ from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.models.test import TestModel as OfflineModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import FunctionToolset
 
 import shadowloop as sl
@@ -28,6 +29,7 @@ from tests.integration.integrations.drivers import (
     used,
 )
 from tests.support.chats import calls, says
+from tests.support.recording import read_only_hints
 
 
 class Verdict(BaseModel):
@@ -259,3 +261,11 @@ def test_the_copy_takes_tools_and_overrides_as_an_agent_does(driver, recording):
 def test_a_model_is_not_an_agent():
     with pytest.raises(TypeError, match="Pydantic AI Agent, not its TestModel"):
         sl.attach(OfflineModel())
+
+
+def test_annotations_are_recorded(recording):
+    tools = [Tool(get_order, annotations=ToolAnnotations(read_only=True)), Tool(refund)]
+
+    run(sl.attach(Agent(OfflineModel(call_tools=[]), tools=tools)), QUESTION)
+
+    assert read_only_hints(recording) == {"get_order": {True}}

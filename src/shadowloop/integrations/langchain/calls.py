@@ -21,11 +21,12 @@ from shadowloop.integrations.attachment import (
     AttachedRun,
     CallOutcome,
     FrameworkCall,
+    record_annotations,
     recorded_by,
     tool_recorded_by,
 )
 from shadowloop.integrations.langchain.formats import read_reply, read_request
-from shadowloop.integrations.langchain.tools import chosen_arguments, is_transfer
+from shadowloop.integrations.langchain.tools import chosen_arguments, is_transfer, mcp_annotations
 from shadowloop.records import attributes
 from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.patching import Patch
@@ -170,6 +171,7 @@ def _begin_tool_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan
         return None
     tool = args[0]
     given = args[1] if args[1:] else kwargs["tool_input"]
+    record_annotations(tool.name, mcp_annotations(tool))
     if is_transfer(tool):
         run.attachment.set_default_effect(tool.name, "handoff")
     call = run.attachment.begin_tool_call(

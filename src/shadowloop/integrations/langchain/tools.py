@@ -5,6 +5,8 @@ This module imports nothing from LangChain, because a worker loads it in the mid
 
 from typing import Any
 
+from shadowloop.formats.values import fields
+
 # The key under which langgraph-swarm and langgraph-supervisor mark their handoff tools.
 _DESTINATION = "__handoff_destination"
 
@@ -19,3 +21,9 @@ def chosen_arguments(tool: Any, given: object) -> dict[str, Any]:
 def is_transfer(tool: Any) -> bool:
     """Return whether the tool hands off to another agent of the same graph."""
     return _DESTINATION in (tool.metadata or {})
+
+
+def mcp_annotations(tool: Any) -> object:
+    """Return an MCP tool's annotations. langchain-mcp-adapters has them as the metadata itself."""
+    metadata = fields(tool.metadata)
+    return fields(fields(metadata.get("mcp")).get("tool")).get("annotations") or metadata

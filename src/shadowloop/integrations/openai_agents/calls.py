@@ -27,6 +27,7 @@ from shadowloop.formats.values import fields
 from shadowloop.integrations.attachment import (
     CallOutcome,
     FrameworkCall,
+    record_annotations,
     recorded_by,
     tool_recorded_by,
 )
@@ -257,7 +258,9 @@ def _begin_function(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan 
     if run is None:
         return None
     arguments = parse_arguments(kwargs["arguments"]) or {}
-    call = run.attachment.begin_tool_call(kwargs["function_tool"].name, arguments)
+    tool = kwargs["function_tool"]
+    record_annotations(tool.name, getattr(tool, "_mcp_annotations", None))
+    call = run.attachment.begin_tool_call(tool.name, arguments)
     return call and FunctionCall(call, kwargs["context"].tool_call)
 
 

@@ -44,6 +44,7 @@ from shadowloop.integrations.attachment import (
     Attachment,
     activate,
     copy_with,
+    record_annotations,
     refusal_message,
     suggest_conversation,
 )
@@ -235,6 +236,10 @@ class _RecordedModel(WrapperModel):
         for tool in parameters.output_tools:
             # An output tool carries the answer, and changes nothing.
             self._attachment.set_default_effect(tool.name, "read")
+        for tool in parameters.function_tools:
+            # Older releases have an MCP tool's annotations only in its metadata.
+            in_metadata = (tool.metadata or {}).get("annotations")
+            record_annotations(tool.name, getattr(tool, "annotations", None) or in_metadata)
         history = list(messages)
 
         def as_request() -> Body:

@@ -22,8 +22,8 @@ _MAX_CHOICE_WORDS = 4
 _MIN_PROSE_WORDS = 4
 _MAX_NOTE_CHARS = 300
 
-_ValueStyle = Literal["code", "prose", "reason", "value"]
-_NAMES_BY_STYLE: dict[_ValueStyle, str] = {
+ValueStyle = Literal["code", "prose", "reason", "value"]
+_NAMES_BY_STYLE: dict[ValueStyle, str] = {
     "code": "command cmd script code sql query queries q search keyword expression regex pattern "
     "filter jql graphql patch diff",
     "prose": "note subject summary body message msg text content description comment title memo "
@@ -66,7 +66,7 @@ class ArgumentDifference(NamedTuple):
         """Whether this is prose with no firm difference, and not a command, a list or an id."""
         texts = [self.reference, self.candidate]
         is_nested = any(text.startswith(("[", "{")) and text.endswith(("]", "}")) for text in texts)
-        return not self.differs and not is_nested and _style_of(self.argument, texts) == "prose"
+        return not self.differs and not is_nested and style_of(self.argument, texts) == "prose"
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +134,7 @@ class FieldComparer:
     ) -> Iterator[ArgumentDifference]:
         texts = [_longest_text(value) for value in (reference, candidate) if _loose_form(value)]
         is_firm = self._full_path(path) in self.choices or (self.is_reply and len(texts) == 1)
-        style = "value" if is_firm else _style_of(path, texts)
+        style = "value" if is_firm else style_of(path, texts)
         if style == "value":
             are_numbers = {type(reference), type(candidate)} <= {int, float}
             direction = (candidate > reference) - (candidate < reference) if are_numbers else 0
@@ -286,7 +286,7 @@ def _has_several_words(text: str) -> bool:
     return len(words) >= _MIN_PROSE_WORDS or _UNSPACED_SENTENCE.search(text) is not None
 
 
-def _style_of(path: str, values: Sequence[str | None]) -> _ValueStyle:
+def style_of(path: str, values: Sequence[str | None]) -> ValueStyle:
     """Return how to compare a field, from the last word of its name and from its values."""
     texts = [text for text in values if text is not None]
     if len(texts) < len(values):

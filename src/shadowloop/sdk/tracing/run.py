@@ -133,6 +133,7 @@ class OpenRun(BaseSpan):
         unfinished_replies: For each reply that is still streaming, a function that adds its
             complete tool requests to `open_requests`.
         tools: The tool definitions in the latest request that had any.
+        read_only_hints: Whether each of a framework's tools only reads, by its MCP annotations.
     """
 
     def __init__(self, agent: AgentDefinition) -> None:
@@ -166,6 +167,7 @@ class OpenRun(BaseSpan):
         self.unfinished_replies: set[Callable[[], None]] = set()
         self.memo = RequestMemo()
         self.tools: list[dict[str, Any]] = []
+        self.read_only_hints: dict[str, bool] = {}
         self._offered_tools: set[str] = set()
         self._step_count = 0
         self._labels: dict[str, str] = {}
@@ -377,6 +379,7 @@ class OpenRun(BaseSpan):
         for name, value in (
             (attributes.LABELS, self._labels),
             (attributes.DECLARED_EFFECTS, effects),
+            (attributes.READ_ONLY_HINTS, self.read_only_hints),
         ):
             if value:
                 span_attributes[name] = orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()

@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 from shadowloop.records.errors import InputError, ShadowloopError
-from shadowloop.server.cli import monitoring, removing, replaying, serving, shadowing
+from shadowloop.server.cli import initializing, monitoring, removing, replaying, serving, shadowing
 from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ClusterOption,
@@ -64,6 +64,7 @@ def _options(
 
 
 app.command()(serving.demo)
+app.command()(initializing.init)
 app.command()(serving.serve)
 app.command()(serving.assemble)
 app.command()(shadowing.shadow)

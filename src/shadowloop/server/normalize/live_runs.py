@@ -232,6 +232,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         success=agent_span.success,
         labels=agent_span.labels,
         declared_effects=agent_span.declared_effects,
+        read_only_hints=agent_span.read_only_hints,
         limits=agent_span.limits,
         side_costs_usd=tuple(call.cost_usd for call in side_calls),
         context=agent_span.context,

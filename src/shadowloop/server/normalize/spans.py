@@ -147,6 +147,7 @@ class AgentSpan:
     success: bool | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)
+    read_only_hints: Mapping[str, bool] = field(default_factory=dict)
     tools: str | None = None
     step_count: int | None = None
     limits: Limits | None = None

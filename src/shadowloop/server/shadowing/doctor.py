@@ -17,6 +17,7 @@ from shadowloop.server.analytics.notes import (
 from shadowloop.server.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.server.candidates.requests import SkipReason, build_question, load_whole_runs
 from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.server.normalize.dialects.openinference import AUTOGEN, OPENAI_AGENTS
 from shadowloop.server.normalize.dialects.strands import STRANDS
@@ -150,7 +151,11 @@ def _diagnose_agent(warehouse: Warehouse, agent: str, newest: list[Row]) -> Agen
         len(runs),
         steps,
         steps - skipped.total(),
-        [*problems, *_run_problems(from_spans)],
+        [
+            *problems,
+            *_run_problems(from_spans),
+            *_effect_problems(runs, warehouse.config.agent(agent)),
+        ],
         read_budgets(warehouse, agent),
     )
 
@@ -173,6 +178,17 @@ def _fix(reason: str, dialect: str | None, step: Step, run: Run) -> str | None:
     if reason in (NO_PROMPT, NO_REPLY):
         return _CONTENT_SETTINGS.get(dialect or "")
     return next((fix for phrase, fix in _FIXES.items() if phrase in reason), None)
+
+
+def _effect_problems(runs: Sequence[Run], agent: AgentConfig) -> Iterator[SetupProblem]:
+    calls = [call for run in runs for call in run.calls]
+    is_configured = agent.model_fields_set & {"read_tools", "handoff_tools"}
+    is_declared = any(call.effect for call in calls) or any(run.declared_effects for run in runs)
+    if calls and not is_configured and not is_declared:
+        yield SetupProblem(
+            "every tool counts as a write, so a lookup that differs counts as a different action",
+            "run `shadowloop init`, which works out which tools only read",
+        )
 
 
 def _run_problems(runs: Sequence[Run]) -> Iterator[SetupProblem]:

@@ -119,6 +119,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSpan:
     success = values.get(names.SUCCESS)
     labels = fields(parse_json(values.get(names.LABELS)))
     effects = fields(parse_json(values.get(names.DECLARED_EFFECTS)))
+    hints = fields(parse_json(values.get(names.READ_ONLY_HINTS)))
     return AgentSpan(
         is_implied=IMPLIED in values,
         is_guessed=GUESSED in values,
@@ -129,6 +130,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSpan:
         success=success if isinstance(success, bool) else None,
         labels={name: value for name, value in labels.items() if isinstance(value, str)},
         declared_effects={tool: effect for tool, effect in effects.items() if effect in _EFFECTS},
+        read_only_hints={tool: hint for tool, hint in hints.items() if isinstance(hint, bool)},
         tools=json_text(tools) if (tools := values.get(names.TOOL_DEFINITIONS)) else None,
         step_count=count(values.get(names.STEP_COUNT)),
         limits=_limits(fields(parse_json(values.get(names.LIMITS)))),

@@ -112,16 +112,24 @@ def _translate_pydantic_ai(span: StoredSpan) -> Values:
         schema = {"name": shape.get("name") or "reply", "schema": shape.get("json_schema")}
         parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
     found: Values = {names.PARAMETERS: parameters} if parameters else {}
+    tools = [
+        {
+            **tool,
+            "parameters": tool.get("parameters_json_schema"),
+            "annotations": tool.get("annotations")
+            or fields(tool.get("metadata")).get("annotations"),
+        }
+        for key in ("function_tools", "output_tools")
+        for tool in map(fields, items(request.get(key)))
+    ]
     if names.TOOL_DEFINITIONS not in span.attributes:  # Older releases list them only here.
-        tools = map(
-            fields, (*items(request.get("function_tools")), *items(request.get("output_tools")))
-        )
-        found[names.TOOL_DEFINITIONS] = (
-            chat.parse_tools(
-                [{**tool, "parameters": tool.get("parameters_json_schema")} for tool in tools]
-            )
-            or None
-        )
+        found[names.TOOL_DEFINITIONS] = chat.parse_tools(tools) or None
+    elif annotations := {text(t.get("name")): t["annotations"] for t in tools if t["annotations"]}:
+        defined = map(fields, items(parse_json(span.attributes[names.TOOL_DEFINITIONS])))
+        if annotated := [
+            {**tool, "annotations": annotations.get(text(tool.get("name")))} for tool in defined
+        ]:
+            found[names.TOOL_DEFINITIONS] = chat.parse_tools(annotated)
     return found
 
 

@@ -38,6 +38,7 @@ def _definitions(values: Mapping[str, Any]) -> list[Values]:
             "name": tool.get("name"),
             "description": tool.get("description"),
             "parameters": fields(tool.get("inputSchema")).get("json"),
+            **({"annotations": tool["annotations"]} if tool.get("annotations") else {}),
         }
         for tool in map(fields, items(parse_json(values.get(names.TOOL_DEFINITIONS))))
     ]

@@ -330,7 +330,11 @@ def _tools(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     texts = dict.fromkeys(step.prompt.tools for step in steps if step.prompt)
     tools = (tool for text in texts for tool in items(parse_json(text)) if isinstance(tool, dict))
     # A hosted tool would act on production.
-    functions = (tool for tool in tools if tool.get("type", "function") == "function")
+    functions = (
+        {key: tool[key] for key in tool if key != "annotations"}  # No candidate is sent those.
+        for tool in tools
+        if tool.get("type", "function") == "function"
+    )
     return {name: tool for tool in functions if isinstance(name := tool.get("name"), str) and name}
 
 
