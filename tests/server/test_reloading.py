@@ -211,7 +211,7 @@ def test_serve_follows_edits_and_keeps_the_calls_in_flight(workspace, models, mo
 
         save(first + table("new") + 'api_key_env = "NOT_SET"')
         eventually(lambda: "NOT_SET" in client.get("/healthz").raise_for_status().text)
-        assert all("NOT_SET" in client.get(page).text for page in ("/runs", "/report", "/none"))
+        assert all("NOT_SET" in client.get(page).text for page in ("/alerts", "/none"))
         assert "config_last_reload_successful 0" in client.get("/metrics").text
 
         save(first + table("new") + "[privacy]\nemails = true")
@@ -241,4 +241,5 @@ def test_serve_follows_edits_and_keeps_the_calls_in_flight(workspace, models, mo
             gc.collect()
             return [warehouse() is not None for warehouse in made]
 
-        eventually(lambda: alive() == [False, False, False, True])
+        # The assembler keeps the first, since the tables' key stays the same.
+        eventually(lambda: alive() == [True, False, False, True])

@@ -229,10 +229,10 @@ class BackgroundRefresh(Generic[T]):
         """Wait for the refresh that is running, if there is one."""
         wait([self._renewal] if self._renewal else [], timeout_s)
 
-    def close(self) -> None:
+    def close(self, *, waits: bool = True) -> None:
         with self._lock:
             self._is_closed = True
-        self._worker.shutdown()
+        self._worker.shutdown(waits)
 
     def _renew(self) -> None:
         asked_s = began_s = self._asked_s

@@ -26,6 +26,7 @@ _ASSEMBLY_PAUSE_S = 0.25
 _POLL_S = 0.5
 """How often the store is polled for the commits of other processes."""
 
+_TAKE_OVER_S = 2.0
 _IDLE_S = 5.0
 _GRACE_S = 30.0
 _ASSEMBLY_STALL_S = 60.0
@@ -59,10 +60,12 @@ def assembly_task(warehouse: Warehouse, commits: CommitSignal, spared_key: str) 
     It holds the assembler's lock for as long as it can, so that other processes only read.
     `spared_key` names tables that are still read, however long they have lain unchanged.
     """
+    # After an edit, readers that assemble for themselves would otherwise keep taking the lock first.
+    is_contested = spared_key != warehouse.key and not warehouse.store.backend.is_shared
     return LeaderTask(
         warehouse.store,
         "assembly",
-        lambda: Assembler(warehouse),
+        lambda: Assembler(warehouse, wait_s=_TAKE_OVER_S if is_contested else 0),
         lambda assembler: _run_assembly(warehouse, assembler, commits, spared_key),
     )
 

@@ -135,7 +135,8 @@ def _without_secrets(cause: str) -> str:
 class Restarting(Generic[T]):
     """Runs a part during a `with` block, and starts it again whenever `source` gives a new value.
 
-    Each has a thread of its own, so a part that is slow to stop holds up no other.
+    Each has a thread of its own, so a part that is slow to stop holds up no other. With
+    `settings`, it starts again only when what that returns has changed.
 
     Example:
         with Restarting("alerting", lambda: live.readable, partial(AlertService, base_url=url)):
@@ -150,10 +151,12 @@ class Restarting(Generic[T]):
         name: str,
         source: Callable[[], Warehouse],
         start: Callable[[Warehouse], AbstractContextManager[T]],
+        settings: Callable[[Warehouse], object] = lambda warehouse: warehouse,
     ) -> None:
+        self._settings = settings
         self._source = source
         self._start = start
-        self._started_with: Warehouse | None = None
+        self._started_with: object = None
         self._part = ExitStack()
         self._task = PeriodicTask(name, self._follow)
 
@@ -167,9 +170,9 @@ class Restarting(Generic[T]):
         self._part.close()
 
     def _follow(self) -> float:
-        if self._source() is not self._started_with:
+        if self._settings(self._source()) != self._started_with:
             self._part.close()
             warehouse = self._source()
             self.current = self._part.enter_context(self._start(warehouse))
-            self._started_with = warehouse
+            self._started_with = self._settings(warehouse)
         return _POLL_S

@@ -94,7 +94,10 @@ def run_server(
         if "assemble" in roles:
             parts.enter_context(
                 Restarting(
-                    "assembly", newest, lambda new: assembly_task(new, commits, live.readable.key)
+                    "assembly",
+                    newest,
+                    lambda new: assembly_task(new, commits, live.readable.key),
+                    lambda new: (new.key, new.config.store.keep),
                 )
             )
         if writes:

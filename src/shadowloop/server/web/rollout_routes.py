@@ -204,7 +204,8 @@ class VerdictCache:
         )
 
     def close(self) -> None:
-        self._refresh.close()
+        """End the thread, without waiting for a reading that is under way."""
+        self._refresh.close(waits=False)
 
     def latest(self) -> Mapping[tuple[str, str], ListedRollout]:
         """Return the verdicts by agent and candidate.

@@ -56,7 +56,7 @@ def history_task(readable: Callable[[], Warehouse]) -> LeaderTask[PeriodicTask]:
             state = warehouse, warehouse.progress().rows, began_s // _IDLE_S
             is_edited = not isinstance(last_state, tuple) or last_state[0] is not warehouse
             if is_edited or (state != last_state and allowance.permits(began_s)):
-                recorder.record(warehouse)
+                recorder.record(warehouse, lambda: readable() is not warehouse)
                 last_state = state
                 allowance.spend(began_s, time.monotonic())
             return max(_PAUSE_S, 5 * store.poll_s)
@@ -74,8 +74,8 @@ class HistoryRecorder:
         self._lock = lock
         self._known = {(each.agent, each.candidate): each for each in read_histories(store)}
 
-    def record(self, warehouse: Warehouse) -> None:
-        """Store whatever has changed since the last entries."""
+    def record(self, warehouse: Warehouse, is_outdated: Callable[[], bool] = lambda: False) -> None:
+        """Store whatever has changed since the last entries. It stops once `is_outdated`."""
         listed = [(target.agent, target.candidate) for target in candidates(warehouse, None)]
         configured = {
             (agent, name): warehouse.config.agent(agent).candidates.get(name)
@@ -85,6 +85,8 @@ class HistoryRecorder:
             self._save(with_definition(self._history(names), candidate, datetime.now(UTC)))
         others = [names for names in listed if not configured[names]][-_MAX_UNCONFIGURED:]
         for names in (*filter(configured.get, configured), *others):
+            if is_outdated():
+                return
             result = read_gate(warehouse, *names)
             self._save(with_verdict(self._history(names), result, datetime.now(UTC)))
 
