@@ -104,6 +104,8 @@ SECRETS = [
     "CREATE USER bob IDENTIFIED BY '«a b»';",
     "os.environ['API_KEY'] = '«one»'",
     "**Password:** `«a b»`",
+    "The password has been successfully updated to '«1x1y-2z3w»'. Your password was reset to «Tq9!zz».",
+    "We have the password provided by the user: '«1x1y-2z3w»'. The API key is now: «k3j9xQ2aa7».",
     "My password is «swordfish». Please change the password to «hunter2».",
 ]
 CARDS = [
@@ -135,6 +137,8 @@ KEPT = [
     '{"password": {"type": "string", "description": "At least 8", "anyOf": [{"format": "x"}]}}',
     '{"authorization": {"status": "approved", "amount": 20}, "cookie": "chocolate chip"}',
     "- name: DB_PASSWORD\n  valueFrom:\n    secretKeyRef:\n      name: shop\n      key: db",
+    "Your password was reset to keep you safe. The token is set to expire. Password changed: yes.",
+    "The password was changed: 2024-05-01. The token is set to 3600 seconds.",
     "cookie: 250 calories. My password is incorrect. The token is 8 characters long.",
     "Password:\n- must have 8 characters\npassword: The user's password\ntoken: str",
     "password: ${DB_PASSWORD}\nsecret: {{ .Values.secret }}\napi_key: <your key>",

@@ -9,13 +9,20 @@ from collections.abc import Container, Iterator
 from shadowloop.rules.masking.names import COMMON_WORDS, FieldRole, role_of, secret_start
 from shadowloop.rules.masking.structures import QUOTED
 
+# These words stand between a name and its value, as in "the password has been updated to".
+_CHANGED = (
+    r"(?: (?:has|been|was|is|now|will|be|successfully|you)){0,4}"
+    r" (?:updated|changed|set|reset|now|provided|gave|chose)"
+    r"(?: successfully| by(?: the user| you))?"
+)
 _ASSIGNMENT = re.compile(
     r"(?:(?<![\w.-])(?!(?<=\\)[nrt])|(?<=\\[nrt]))"
     r"(?P<name>(?:(?i:api|secret|private|access|auth|license|security|seed|page|next) (?!is ))?"
     r"[\w.-]++)"
     r"""(?:(?:\\{0,7}["']\]?|\*\*|`)?+"""
     r"""(?P<sign>[ \t]{0,20}+(?:: (?:str|string) =|:=|=>|=(?!=)|:(?![:/])))(?:\*\*)?"""
-    r"|(?: for [\w@.-]++)?(?P<verb> is:?| was| to|'s)(?= ))(?P<space>[ \t]{0,20}+)",
+    rf"|(?: for [\w@.-]++)?(?:{_CHANGED})?"
+    r"(?P<verb> is:?| was| to|'s|(?<=[a-z]):)(?= ))(?P<space>[ \t]{0,20}+)",
     re.ASCII,
 )
 # These settings are written with a space, as in a Dockerfile, .netrc and redis.conf.
@@ -45,6 +52,7 @@ _CODE = re.compile(
 _VARIABLE = re.compile(r"[a-z]+(?:_[a-z]+)+|[A-Z]+(?:_[A-Z]+)*|[a-z]+(?:[A-Z][a-z]+)+")
 _PASSWORD_NAMES = ("password", "passphrase", "passcode")
 _HAS_SYMBOL = re.compile(r"[\d!@#$%^+]")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _ADJECTIVE = re.compile(r"(?:ed|ing|ly|[ai]ble|ive|ous|ful|less|al|en|ic|ent|ant)$")
 _SENTENCE_END = re.compile(r"""[.!,]?(?:$|\n|\\n|["'])|[.,] """)
 
@@ -117,8 +125,8 @@ def _value_after(name: re.Match[str], role: FieldRole) -> tuple[int, int] | None
     if _HAS_SYMBOL.search(value.rstrip("!")):
         # A small number is a measure, as in "the password is 8 characters long".
         is_measure = len(value) < 3 or (verb and value.isdecimal() and role is FieldRole.TOKEN)
-        return None if is_measure else (start, end)
-    states_password = verb not in (" to", "'s") and name["name"].lower() in _PASSWORD_NAMES
+        return None if is_measure or (verb and _DATE.match(value)) else (start, end)
+    states_password = verb not in (" to", "'s", ":") and name["name"].lower() in _PASSWORD_NAMES
     is_word = (
         states_password and not _ADJECTIVE.search(value) and value.rstrip("!") not in COMMON_WORDS
     )
