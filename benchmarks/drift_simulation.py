@@ -95,7 +95,7 @@ def stream_of(pool, runs_a_day, days, random, changed=(np.inf, np.inf)):
 
 def false_alarms(stream, days):
     """The tests that found drift, and all tests. Several of the former may be one alert."""
-    found, first_s = [], np.inf
+    found, first_s = [], days * DAY_S
     for window in schedule.windows(SETTINGS):
         for end_s in np.arange(window.every_s, days * DAY_S + 1, window.every_s):
             if test := schedule.test_for_window(stream.timeline, SETTINGS, window, end_s):

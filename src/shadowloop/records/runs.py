@@ -227,6 +227,9 @@ class Run:
     ended_ns: int | None = None
     complete: bool = True
     status: Status | None = "ok"
+    error: str | None = None
+    """What its span says of the error that ended it."""
+
     success: bool | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)

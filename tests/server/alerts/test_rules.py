@@ -4,7 +4,6 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
-from benchmarks.alert_noise import false_alerts, runs_until_noticed
 from shadowloop.records.base import derive_id
 from shadowloop.server.alerts.rules.activity import silent
 from shadowloop.server.alerts.rules.groups import rule_groups
@@ -59,12 +58,12 @@ def look(workspace):
     return read_alerts(workspace.store)
 
 
-def test_the_first_trip_in_a_week_is_news_for_five_minutes(workspace):
+def test_the_first_trip_is_news_for_five_minutes(workspace):
     add(workspace, *(run(600 + n * 60) for n in range(200)), run(5, *LOOP))
     [signal] = seen(workspace, "trip_rate")
     assert (
         signal.summary
-        == "support tripped repeated_call in 1 of 201 recent conversations; it had not done so in the week before"
+        == "support v1 tripped repeated_call in 1 of 201 recent conversations; it had not done so before"
     )
     assert signal.link.startswith("/runs?agent=support&source=live&flagged=trip&since=")
     assert seen(workspace, "trip_rate", later_s=300) == []
@@ -97,10 +96,12 @@ def test_an_agent_that_always_trips_never_makes_that_usual(workspace):
     assert [signal.value for signal in seen(workspace, "trip_rate")] == [1]
 
 
-@pytest.mark.parametrize(("a_day", "days"), [(10, 1000), (1000, 14), (100_000, 0.1)])
-def test_trip_rate_is_neither_noisy_nor_deaf_at_any_traffic(a_day, days):
-    assert false_alerts(a_day, 0.03, days) <= days / 14
-    assert np.median([runs_until_noticed(a_day, 0.03, seed) for seed in range(5)]) <= 30
+def test_a_lone_trip_after_a_clean_week_is_news_only_if_that_is_asked_for(workspace):
+    add(workspace, run(9 * DAY, *LOOP), *(run(600 + n * 60) for n in range(20)), run(5, *LOOP))
+    assert seen(workspace, "trip_rate") == []
+    workspace.configure("[alerts.rules.trip_rate]\nfirst_in_a_week = true")
+    [signal] = seen(workspace, "trip_rate")
+    assert signal.summary.endswith("it had not done so in the week before")
 
 
 def test_a_broken_assertion_is_its_own_alert_and_no_trip(workspace):
@@ -124,6 +125,21 @@ def test_a_run_that_pauses_between_its_steps_is_a_runaway_while_it_gains_steps(w
     assert check(time.time() + 301) == []
 
 
+def test_a_run_that_has_ended_is_not_still_going(workspace):
+    root, *steps = run(5, *LOOP * 3)
+    add(workspace, steps)
+    group = rule_groups(workspace.warehouse)[0]
+
+    def runaway():
+        evaluate(workspace.warehouse, group, datetime.now(UTC))
+        return next(alert for alert in read_alerts(workspace.store) if alert.rule == "runaway")
+
+    assert "still going" in runaway().summary
+    add(workspace, [root])
+    alert = runaway()
+    assert alert.summary.endswith("tripped repeated_call at step 5 and went on to at least step 18")
+
+
 def test_tail_latency_fires_on_many_slow_runs_and_not_on_one(workspace):
     add(workspace, *(run(600 + n * 60, seconds=2) for n in range(100)), run(30, seconds=9))
     assert seen(workspace, "tail_latency") == []
@@ -131,7 +147,7 @@ def test_tail_latency_fires_on_many_slow_runs_and_not_on_one(workspace):
     [signal] = seen(workspace, "tail_latency")
     assert (
         signal.summary
-        == "support took over 4.0 s in 10 of 10 recent conversations, and its usual p95 is 2.0 s"
+        == "support v1 took over 4.0 s in 10 of 10 recent conversations, and its usual p95 is 2.0 s"
     )
     workspace.configure("[alerts.rules.tail_latency.for_agent.support]\nabove_s = 10")
     assert seen(workspace, "tail_latency") == []

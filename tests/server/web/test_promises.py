@@ -27,6 +27,9 @@ ROUTES = {
     "POST /api/v1/review": "",
     "GET /api/v1/rollout": "agent candidate reference page side show pattern first last",
     "GET /api/v1/rollouts": "agent",
+    "GET /api/v1/silences": "agent",
+    "POST /api/v1/silences": "",
+    "DELETE /api/v1/silences/{silence_id}": "silence_id",
     "GET /api/v1/runs": (
         "agent version source mode status success flagged rule tool model case conversation "
         "label since until min_steps max_steps min_duration_s sort page limit"

@@ -10,7 +10,7 @@ from shadowloop.server.analytics.links import link
 from shadowloop.server.config.alerts import AlertRule, AlertRules, AlertSettings
 
 State = Literal["pending", "firing", "resolved"]
-DeliveryStatus = Literal["owed", "failing", "delivered"]
+DeliveryStatus = Literal["owed", "failing", "delivered", "silenced", "covered"]
 
 MAX_ALERTS_PER_RULE = 100
 """The most alerts of one rule that can be pending or firing at once."""
@@ -37,6 +37,9 @@ class Signal:
     agent: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     summary: str
+    later_summary: str | None = None
+    """The summary once the condition has ended, if the first would then be untrue."""
+
     value: float | None = None
     link: str = "/alerts"
     """The page that shows the evidence, as a path with its query."""
@@ -65,6 +68,8 @@ class ChannelDelivery:
     """How many attempts have failed since then."""
 
     error: str | None = None
+    held: Literal["silenced", "covered"] | None = None
+    """Why the channel is not told that it fires. `holds.py` decides."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +91,10 @@ class Alert(Signal):
     relapses: int = 0
     """How many episodes came shortly before this one."""
 
+    silenced_until: datetime | None = None
+    covered_by: str | None = None
+    """The id of an alert that is taken to have the same cause, and is sent in its place."""
+
     deliveries: Mapping[str, ChannelDelivery] = field(default_factory=dict)
     """The delivery state, by channel name."""
 
@@ -95,6 +104,8 @@ class Alert(Signal):
 
     def delivery_status(self, channel: str) -> DeliveryStatus:
         delivery = self.deliveries[channel]
+        if delivery.held:
+            return delivery.held
         if delivery.error:
             return "failing"
         return "delivered" if delivery.told == self.state else "owed"
@@ -111,6 +122,8 @@ class Alert(Signal):
             "since": _iso(self.since),
             "fired_at": _iso(self.fired_at),
             "resolved_at": _iso(self.resolved_at),
+            "silenced_until": _iso(self.silenced_until),
+            "covered_by": self.covered_by,
             "summary": self.summary,
             "value": self.value,
             "link": self.link,
@@ -219,6 +232,7 @@ def _on_clear(alert: Alert, rule: AlertRule, now: datetime) -> Alert:
 
     An alert that keeps coming back must stay clear for longer each time, which stops flapping.
     """
+    alert = replace(alert, summary=alert.later_summary or alert.summary)
     damped_s = min(rule.keep_firing_s * _DAMPING ** min(alert.relapses, 10), _MAX_DAMPING_S)
     clear_since = min(alert.clear_since or now, now)
     if (now - clear_since).total_seconds() < max(rule.keep_firing_s, damped_s):

@@ -56,6 +56,7 @@ class Notifier:
         self._clock = clock
         self._send = open_channel(name, channel)
         self._lease = timedelta(seconds=3 * channel.timeout_s)
+        self._is_refreshed = bool(refresh_s)
         self._group_s = 0 if refresh_s else settings.group_s
         self._repeat_s = refresh_s or settings.repeat_s
         self._unrecorded: tuple[list[Alert], str | None, ChannelPause] | None = None
@@ -91,9 +92,10 @@ class Notifier:
         # A pause that is longer than any that we set means that the clock was set back.
         if pause and now < pause.until <= now + self._max_pause(pause):
             return []
-        return next_group(
-            state.alerts, self._name, now, group_s=self._group_s, repeat_s=self._repeat_s
-        )
+        alerts = state.alerts
+        if self._is_refreshed:
+            alerts = tuple(_ended_if_silenced(alert, self._name, now) for alert in alerts)
+        return next_group(alerts, self._name, now, group_s=self._group_s, repeat_s=self._repeat_s)
 
     def _max_pause(self, pause: ChannelPause) -> timedelta:
         return max(self._lease, timedelta(seconds=MAX_RETRY_AFTER_S if pause.failures else 0))
@@ -106,6 +108,15 @@ class Notifier:
         self._unrecorded = None
 
 
+def _ended_if_silenced(alert: Alert, channel: str, now: datetime) -> Alert:
+    """Return a silenced alert as resolved, for a channel that would go on repeating it."""
+    delivery = alert.deliveries.get(channel)
+    if delivery is None or delivery.held != "silenced" or delivery.told != "firing":
+        return alert
+    deliveries = {channel: replace(delivery, held=None)}
+    return replace(alert, state="resolved", since=now, deliveries=deliveries)
+
+
 def next_group(
     alerts: Sequence[Alert], channel: str, now: datetime, *, group_s: float, repeat_s: float
 ) -> list[Alert]:
@@ -115,7 +126,7 @@ def next_group(
     """
     groups: dict[object, list[Alert]] = defaultdict(list)
     for alert in alerts:
-        if channel in alert.deliveries:
+        if channel in alert.deliveries and not alert.deliveries[channel].held:
             groups[alert.rule, alert.agent, alert.state].append(alert)
     firing = {alert.id for alert in alerts if alert.state == "firing"}
 
@@ -165,7 +176,7 @@ def after_attempt(
         if before is None or (state := states.get((alert.id, alert.fired_at))) is None:
             return alert
         failed = replace(before, attempts=before.attempts + 1, error=error)
-        delivery = failed if error else ChannelDelivery(told=state, told_at=now)
+        delivery = failed if error else ChannelDelivery(told=state, told_at=now, held=before.held)
         return replace(alert, deliveries={**alert.deliveries, channel: delivery})
 
     return tuple(map(updated, alerts))

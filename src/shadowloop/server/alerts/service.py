@@ -10,16 +10,17 @@ from functools import partial
 
 from shadowloop.records.errors import ShadowloopError, StoreError
 from shadowloop.server.alerts.alert import MAX_ALERTS_PER_RULE, Alert, Signal, advance, retire
+from shadowloop.server.alerts.holds import apply_holds
 from shadowloop.server.alerts.notifier import Notifier
 from shadowloop.server.alerts.rules.groups import Check, RuleGroup, rule_groups
-from shadowloop.server.alerts.state import edit_alert_state, is_saved, read_alert_state
+from shadowloop.server.alerts.state import AlertState, edit_alert_state, is_saved, read_alert_state
 from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.tasks import Leadership, LeaderTask, PeriodicTask, hold_lock
 
 log = logging.getLogger(__name__)
 
-_MAX_SUMMARY_LENGTH = 500
+_MAX_SUMMARY_LENGTH = 900
 _MAX_NAME_LENGTH = 200
 _MAX_LINK_LENGTH = 2000
 
@@ -94,18 +95,19 @@ def evaluate(
         erasures = read_alert_state(warehouse.store).erasures
     results = {name: _run_check(check, now) for name, check in group.checks.items()}
 
-    def advanced(alerts: tuple[Alert, ...]) -> tuple[Alert, ...]:
+    def advanced(state: AlertState) -> tuple[Alert, ...]:
+        alerts = state.alerts
         for name, (signals, problem) in results.items():
             alerts = advance(alerts, name, signals, settings, now, () if problem else None)
             failure = _failure_signal(name, problem)
             failures = [failure] if problem else []
             alerts = advance(alerts, "rule_failed", failures, settings, now, [failure.id])
-        return alerts
+        return apply_holds(alerts, state.silences, now)
 
     # Most evaluations change nothing, and a lock on S3 takes several requests.
     with suppress(StoreError):  # `edit_alert_state` sets a damaged state aside
-        before = read_alert_state(warehouse.store).alerts
-        if advanced(before) == before and is_saved(warehouse.store):
+        stored = read_alert_state(warehouse.store)
+        if advanced(stored) == stored.alerts and is_saved(warehouse.store):
             return
     with edit_alert_state(warehouse.store, tolerate_full_disk=True) as state:
         check_leadership()
@@ -113,7 +115,7 @@ def evaluate(
             # The signals may quote what was erased. The next evaluation finds the others again.
             return
         before = state.alerts
-        state.alerts = advanced(before)
+        state.alerts = advanced(state)
     _log_changes(before, state.alerts)
 
 
@@ -147,6 +149,7 @@ def _truncate(signal: Signal) -> Signal:
         signal,
         agent=signal.agent and signal.agent[:_MAX_NAME_LENGTH],
         summary=" ".join(signal.summary[:_MAX_SUMMARY_LENGTH].split()),
+        later_summary=signal.later_summary and signal.later_summary[:_MAX_SUMMARY_LENGTH],
         link=signal.link if len(signal.link) <= _MAX_LINK_LENGTH else "/runs",
     )
 

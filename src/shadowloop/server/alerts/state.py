@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from shadowloop.records.errors import DamageError
 from shadowloop.server.alerts.alert import Alert
+from shadowloop.server.alerts.holds import Silence, harm_order
 from shadowloop.server.storage.backend import StorageEntry
 from shadowloop.server.storage.state_files import read_state, write_state
 from shadowloop.server.storage.store import Store
@@ -41,6 +42,8 @@ class AlertState:
     pauses: Mapping[str, ChannelPause] = field(default_factory=dict)
     """The pause of each channel, by name."""
 
+    silences: tuple[Silence, ...] = ()
+
     erasures: int = 0
     """How many erasures have been applied to the alerts.
 
@@ -63,13 +66,18 @@ _UNSAVED: WeakKeyDictionary[Store, _Unsaved] = WeakKeyDictionary()
 
 
 def read_alerts(store: Store) -> list[Alert]:
-    """Return the alerts: firing, then pending, then resolved, and the newest first in each.
+    """Return the alerts: those that fire by their harm, then the pending, then the resolved.
 
-    This takes no lock.
+    Otherwise the newest come first. This takes no lock.
     """
     alerts = read_alert_state(store).alerts
     return sorted(
-        alerts, key=lambda alert: (_STATE_ORDER.index(alert.state), -alert.since.timestamp())
+        alerts,
+        key=lambda alert: (
+            _STATE_ORDER.index(alert.state),
+            harm_order(alert) if alert.state == "firing" else (),
+            -alert.since.timestamp(),
+        ),
     )
 
 

@@ -15,7 +15,15 @@ from typing import Annotated
 import typer
 
 from shadowloop.records.errors import InputError, ShadowloopError
-from shadowloop.server.cli import initializing, monitoring, removing, replaying, serving, shadowing
+from shadowloop.server.cli import (
+    initializing,
+    monitoring,
+    removing,
+    replaying,
+    serving,
+    shadowing,
+    silencing,
+)
 from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ClusterOption,
@@ -69,6 +77,7 @@ app.command()(serving.serve)
 app.command()(serving.assemble)
 app.command()(shadowing.shadow)
 app.command()(monitoring.alerts)
+app.command()(silencing.silence)
 app.command()(monitoring.drift)
 app.command()(replaying.suite)
 app.command()(replaying.replay)

@@ -14,6 +14,7 @@ from shadowloop.server.cli.options import (
     open_warehouse,
     printable,
 )
+from shadowloop.server.cli.silencing import SHOWN_ID_LENGTH, describe
 
 if TYPE_CHECKING:
     from shadowloop.server.alerts.alert import Alert
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("shadowloop")
 
-_TITLES = ("state", "since (UTC)", "rule", "agent", "summary", "delivery")
+_TITLES = ("id", "state", "since (UTC)", "rule", "agent", "summary", "delivery")
 _DEFAULT_ADDRESS = "http://127.0.0.1:4318"
 
 _MAX_SHIFTS_SHOWN = 3
@@ -37,6 +38,7 @@ def alerts(
     config: ConfigOption = None,
 ) -> None:
     """List the firing, pending and resolved alerts, as `serve` last saw them."""
+    from shadowloop.server.alerts.silencing import read_silences
     from shadowloop.server.alerts.state import read_alerts
     from shadowloop.server.config.file import load_config
     from shadowloop.server.storage.store import Store
@@ -44,13 +46,16 @@ def alerts(
     settings = load_config(config).alerts
     if test:
         raise typer.Exit(0 if _test_channels(settings, as_json) else 1)
-    found = read_alerts(Store.open(store))
+    opened = Store.open(store)
+    found = read_alerts(opened)
     if as_json:
         print(json.dumps([alert.as_json() for alert in found], indent=2))
     elif found:
         _print_alerts(found)
     else:
         print("No alerts. The rules are looked at while `shadowloop serve` runs.")
+    for silence in () if as_json else read_silences(opened):
+        print(printable(describe(silence)))
     if not settings.channels:
         log.info("No channel is configured, so nobody is told: add one under [alerts.channels].")
 
@@ -101,7 +106,8 @@ def _print_alerts(alerts: "list[Alert]") -> None:
 
     rows = [
         [
-            alert.state,
+            alert.id[:SHOWN_ID_LENGTH],
+            "silenced" if alert.silenced_until else alert.state,
             f"{alert.since:%Y-%m-%d %H:%M:%S}",
             alert.rule,
             alert.agent or "",

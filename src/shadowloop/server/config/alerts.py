@@ -111,14 +111,14 @@ class RunawayRule(AlertRule):
     """The run counts as still going if its last step is at most this many seconds old."""
 
 
-class RateRule(AlertRule):
-    """Fires when more conversations have a finding than usual."""
+class SurgeRule(AlertRule):
+    """Fires when more conversations show something than usual."""
 
     window_s: _Window = 300
-    """How recent the newest finding must be, in seconds."""
+    """How recent the newest such conversation must be, in seconds."""
 
     times_usual: float = Field(default=2, ge=1)
-    """The threshold, as a multiple of the past week's rate. The threshold is at least 1%."""
+    """The threshold, as a multiple of the past week's odds. The threshold is at least 1%."""
 
     always_above: float = Field(default=0.5, gt=0, lt=1)
     """The highest that the threshold can go, as a share, so that a lasting fault never counts as
@@ -126,16 +126,77 @@ class RateRule(AlertRule):
     """
 
     above: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """A fixed threshold, as a share of conversations.
+    """A fixed threshold, as a share of conversations, in place of any other.
 
-    It replaces `times_usual`, `always_above` and `first_in_a_week`. With 0, every finding fires.
+    With 0, every such conversation fires.
     """
 
-    first_in_a_week: bool = True
-    """Whether one finding is enough when the past week had none."""
+
+class RateRule(SurgeRule):
+    """Fires when more conversations have a finding than usual."""
+
+    first_in_a_week: bool | None = None
+    """Whether one finding is enough when the past week had none.
+
+    By default, one is enough only if the store holds no earlier one.
+    """
 
     ignore: tuple[str, ...] = ()
     """Globs for the breaker rules or assertions to leave out."""
+
+
+class QualityRule(SurgeRule):
+    """Fires when more conversations go wrong than usual, until later ones show a recovery."""
+
+    window_s: _Window = 86_400
+    """How long the alert lasts if no later conversations show a recovery, in seconds."""
+
+    always_above: float = Field(default=0.8, gt=0, lt=1)
+    """The highest that the threshold can go, as a share. It is also a new agent's threshold."""
+
+
+class SuccessRateRule(QualityRule):
+    """Fires when more of the labelled conversations fail than usual."""
+
+    severity: Severity = "critical"
+    """The severity of the rule's alerts."""
+
+    times_usual: float = Field(default=1.5, ge=1)
+    """The threshold for the share that fail, as a multiple of the past week's odds."""
+
+
+class ErrorRateRule(SuccessRateRule):
+    """Fires when more conversations have a run that ends in an error than usual."""
+
+    always_above: float = Field(default=0.5, gt=0, lt=1)
+    """The highest that the threshold can go, as a share. It is also a new agent's threshold."""
+
+
+class CallErrorsRule(QualityRule):
+    """Fires when calls of a tool or of the model fail in more conversations than usual."""
+
+    ignore: tuple[str, ...] = ()
+    """Globs for the tools to leave out. "model" leaves out the model's calls."""
+
+
+class NewErrorRule(AlertRule):
+    """Fires when a version keeps having a kind of error that no earlier version had."""
+
+    window_s: _Window = 86_400
+    """How recent the newest such error must be, in seconds."""
+
+    at_least: int = Field(default=3, ge=1)
+    """The fewest conversations that must have the error."""
+
+
+class ReplyLengthRule(AlertRule):
+    """Fires when most replies are far shorter or longer than usual."""
+
+    window_s: _Window = 86_400
+    """How long the alert lasts if no later conversations show a recovery, in seconds."""
+
+    times_usual: float = Field(default=2, gt=1)
+    """How many times as short or as long as the usual median a reply must be."""
 
 
 class TripRateRule(RateRule):
@@ -228,6 +289,27 @@ class AlertRules(ConfigTable):
 
     assertion_failures: RateRule = RateRule()
     """More conversations break an assertion than usual. Each assertion is counted by itself."""
+
+    success_rate: SuccessRateRule = SuccessRateRule()
+    """More of the conversations that have a success label fail than usual."""
+
+    error_rate: ErrorRateRule = ErrorRateRule()
+    """More conversations have a run that ends in an error than usual, or most of them do."""
+
+    refusals: QualityRule = QualityRule()
+    """More conversations have a reply that refuses than usual."""
+
+    empty_replies: QualityRule = QualityRule()
+    """More conversations have an empty reply than usual."""
+
+    new_error: NewErrorRule = NewErrorRule()
+    """A version keeps having a kind of error that no earlier version had."""
+
+    call_errors: CallErrorsRule = CallErrorsRule()
+    """Calls of a tool or of the model fail more often than usual. Each is counted by itself."""
+
+    reply_length: ReplyLengthRule = ReplyLengthRule()
+    """Most replies are far shorter or longer than usual."""
 
     tail_latency: TailLatencyRule = TailLatencyRule()
     """The 95th percentile of run duration is over a threshold."""

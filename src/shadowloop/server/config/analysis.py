@@ -122,6 +122,9 @@ class GateLimits(ConfigTable):
 
 
 Metric = Literal[
+    "success",
+    "replies",
+    "reply_length",
     "tools",
     "steps",
     "context",

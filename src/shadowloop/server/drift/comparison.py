@@ -24,6 +24,9 @@ _UNITS: dict[str, Unit] = {"latency": "seconds", "cost": "usd"}
 _CUT_QUANTILES = np.array([0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99])
 """Where amounts are cut, as quantiles of both sides together."""
 _MIN_OCCURRENCES = 3
+_BAD_METRICS = ("errors", "replies")
+_SUCCESS = MetricSeries("success", None, "true")
+_USUAL_COVERAGE = 0.8
 _BASELINE_PARTS = 7
 """A baseline is split into this many consecutive parts, of about a day each."""
 
@@ -114,7 +117,13 @@ class SampleComparison:
             strength=evidence / needed,
             drifted=bool(p_value_bound(self.evidence[test]) <= self.alpha),
             sentence=wording.sentence(title, unit, before, after),
+            is_harm=bool(evidence) and self._is_harm(series, sign > 0),
         )
+
+    def _is_harm(self, series: MetricSeries, rose: bool) -> bool:
+        if series.metric == "tools":
+            return series.subject in self.sample.acting_tools
+        return not rose if series.metric == "success" else rose and series.metric in _BAD_METRICS
 
     def _amount(
         self, series: MetricSeries, sign: float, cut: float, is_notable: bool
@@ -155,6 +164,14 @@ def compare(
     evidence = log_likelihood_ratio(
         hits_before, size_before, hits_after, size_after, settings.min_share_change
     )
+    if _SUCCESS in sample.series:
+        # Complaints may come sooner than praise, or later. While labels are missing, the change
+        # must also show among all conversations.
+        sizes = np.ones((len(tests), 2)) * (len(baseline), len(recent))
+        rows = tests[:, _SERIES] == len(_AMOUNTS) + sample.series.index(_SUCCESS)
+        rows &= size_after * len(baseline) < _USUAL_COVERAGE * size_before * len(recent)
+        counts = (hits_before[rows], sizes[rows, 0], hits_after[rows], sizes[rows, 1])
+        evidence[rows] = np.minimum(evidence[rows], log_likelihood_ratio(*counts, 0))
     test_alpha = alpha / max(len(tests), 1)
     return SampleComparison(sample, baseline, recent, settings, tests, evidence, test_alpha)
 

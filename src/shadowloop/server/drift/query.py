@@ -51,6 +51,7 @@ TABLES = ("runs", "steps", "tool_calls", "comparisons", "shadow_steps")
 
 _MAX_STEADY_SHIFTS = 8
 """How many of each metric's shifts that did not drift are shown."""
+_HARM_ORDER = ("success", "errors", "replies", "tools")
 _NO_EFFECT = {"min_change": 0, "min_latency_change": 0, "min_share_change": 0}
 # A shift has ended if a shorter window has less evidence of it than the first of these, and more
 # evidence than the second that it differs from the longer window.
@@ -59,7 +60,7 @@ _MAX_REMAINING_EVIDENCE, _MIN_RECOVERY_EVIDENCE = 1.0, 5.0
 
 _MAX_RUNS_READ_WHOLE = 50_000
 """Up to this many runs, all history is read, so that light traffic finds a baseline."""
-_ALWAYS_KNOWN = ("tools", "errors")
+_ALWAYS_KNOWN = ("tools", "errors", "replies")
 """If these metrics have no shift, they are zero on both sides and not unknown."""
 _CACHE: "QueryCache[tuple[DriftCacheKey, Drift]]" = QueryCache(max_entries=10_000)
 
@@ -166,12 +167,14 @@ def load_sample(connection: Connection, hashes: NDArray[np.uint64]) -> Sample:
     _SQL.execute(connection, "sampled_runs")
     amounts, indicators = _SQL.table(connection, "amounts"), _SQL.table(connection, "indicators")
     sample_rows = indicators["sample_rows"].combine_chunks()
-    return Sample.of(
+    sample = Sample.of(
         amounts=np.column_stack([amounts[name].to_numpy() for name in AMOUNTS]),
         series=[MetricSeries(**row) for row in indicators.drop_columns("sample_rows").to_pylist()],
         rows=pc.list_flatten(sample_rows).to_numpy(),
         indicators=pc.list_parent_indices(sample_rows).to_numpy(),
     )
+    acting = frozenset(row["tool"] for row in _SQL.rows(connection, "acting_tools"))
+    return replace(sample, acting_tools=acting)
 
 
 def decide(
@@ -226,9 +229,13 @@ def _is_current_drift(
     return not is_past_incident and not recovery.has_recovered(series, shift)
 
 
-def _rank(series: MetricSeries, shift: Shift) -> tuple[bool, float, int]:
+def _rank(series: MetricSeries, shift: Shift) -> tuple[bool, bool, int, float, int]:
     times_called = int(series.value or 0) if series.metric == "tools" else 0
-    return not shift.drifted, -shift.strength, times_called
+    if not shift.drifted:
+        return True, False, 0, -shift.strength, times_called
+    order = _HARM_ORDER.index(series.metric) if series.metric in _HARM_ORDER else len(_HARM_ORDER)
+    order += series.metric == "latency"  # Speed comes last.
+    return False, not shift.is_harm, order, -shift.strength, times_called
 
 
 class _RecoveryCheck:
@@ -329,7 +336,12 @@ def _read_agent(
         for metric in get_args(Metric)
         if metric not in measured and not MetricSeries(metric).matches(settings.ignore)
     ]
-    return replace(drift, shifts=shifts, unmeasured=tuple(unmeasured))
+    period = shifts[0].recent if shifts else None
+    since, until = (period.since, period.until) if period else (None, None)
+    middle_s = (since.timestamp() + until.timestamp()) / 2 if since and until else math.inf
+    ran = {names[0], *(row["version"] for row in versions if row["last_s"] >= middle_s)}
+    recent = (version,) if version else tuple(name for name in names if name in ran)
+    return replace(drift, shifts=shifts, unmeasured=tuple(unmeasured), recent_versions=recent)
 
 
 def _timeline(

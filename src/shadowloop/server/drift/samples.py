@@ -21,6 +21,8 @@ class MetricSeries(NamedTuple):
     """One thing to watch: an amount, or an indicator that a conversation has or lacks.
 
     | metric         | subject             | value                                  |
+    | success        | None                | "true"                                 |
+    | replies        | "refusal", "empty"  | None                                   |
     | tools          | the tool            | called at least "1", "3" or "10" times |
     | errors         | the tool, or None   | "tool", or "run" or "model"            |
     | finish_reasons | the reason          | None                                   |
@@ -36,7 +38,7 @@ class MetricSeries(NamedTuple):
     @property
     def population(self) -> "MetricSeries | None":
         """The indicator of the conversations for which this one is known, or None for all."""
-        if self.metric == "finish_reasons":
+        if self.metric in ("finish_reasons", "success", "replies"):
             return MetricSeries(self.metric)
         return MetricSeries(self.metric, self.subject) if self.metric == "divergence" else None
 
@@ -53,6 +55,7 @@ AMOUNTS = {
     "model_s": MetricSeries("latency", "model"),
     "cost_usd": MetricSeries("cost"),
     "input_length": MetricSeries("input_length"),
+    "reply_length": MetricSeries("reply_length"),
 }
 
 
@@ -69,6 +72,8 @@ class Sample:
     series: Sequence[MetricSeries]
     indicators: RowIndices
     starts: RowIndices
+    acting_tools: frozenset[str] = frozenset()
+    """The tools that write or hand off."""
 
     @classmethod
     def of(
@@ -148,6 +153,10 @@ class Shift:
     sentence: str
     baseline: DriftPeriod | None = None
     recent: DriftPeriod | None = None
+    is_harm: bool = False
+    """Whether users are likely to be hurt: by less success, more errors or bad replies, or a change
+    in what is written or handed off.
+    """
 
 
 @dataclass(frozen=True)
@@ -159,13 +168,15 @@ class Drift:
     reason: str | None = None
     """Why the agent could not be judged, if it could not."""
     shifts: tuple[Shift, ...] = ()
-    """Those that drifted come first, and then the strongest."""
+    """Those that drifted come first, by their harm, and then the strongest."""
     unmeasured: tuple[Metric, ...] = ()
     """The metrics that are known for too few conversations on one side."""
     is_stale: bool = False
     """Whether no run ended within the window, so that the result is about the past."""
     versions: tuple[str, ...] = ()
     """The versions that have live runs, the latest first."""
+    recent_versions: tuple[str, ...] = ()
+    """Those that still ran in the later half of the first shift's recent period."""
     drifted: bool = False
     status: Literal["drifted", "steady", "not judged"] = "steady"
 
@@ -179,6 +190,11 @@ class Drift:
     def moved(self) -> tuple[Shift, ...]:
         """The shifts that count as drift."""
         return tuple(shift for shift in self.shifts if shift.drifted)
+
+    @property
+    def headlines(self) -> tuple[Shift, ...]:
+        """The shifts that a summary must name: every harm, and at least the first three."""
+        return self.moved[: max(sum(shift.is_harm for shift in self.moved), 3)]
 
     def as_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = orjson.loads(orjson.dumps(self, option=orjson.OPT_UTC_Z))

@@ -21,6 +21,7 @@ _AMOUNTS = {
     MetricSeries("latency", "model"): "time per model call",
     MetricSeries("cost"): "cost",
     MetricSeries("input_length"): "input length in characters",
+    MetricSeries("reply_length"): "reply length in characters",
 }
 
 
@@ -53,6 +54,10 @@ def indicator_title(series: MetricSeries) -> str:
     """Return the conversations that have an indicator, in words."""
     subject = _truncate(series.subject)
     match series.metric, series.value:
+        case "success", _:
+            return "conversations that succeed"
+        case "replies", _:
+            return f"conversations with {'a refusal' if subject == 'refusal' else 'an empty reply'}"
         case "tools", "1":
             return f"conversations that call {subject}"
         case "tools", times:

@@ -158,9 +158,9 @@ def alert_gauges(alerts: Sequence[Alert], agents: Sequence[str]) -> Iterator[Met
     firing: Counter[tuple[str, ...]] = Counter(
         (alert.rule, (alert.agent or "") if alert.agent in (None, *agents) else OTHER)
         for alert in alerts
-        if alert.state == "firing"
+        if alert.state == "firing" and not alert.silenced_until
     )
-    yield gauge("alerts_firing", "Those that are firing.", "rule agent", firing)
+    yield gauge("alerts_firing", "Those that are firing, and not silenced.", "rule agent", firing)
 
     statuses: Counter[tuple[str, ...]] = Counter(
         {(status,): 0 for status in get_args(DeliveryStatus)}

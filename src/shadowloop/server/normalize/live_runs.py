@@ -229,6 +229,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         ended_ns=ended_ns if arrived else None,
         complete=arrived and len(steps) >= (agent_span.step_count or 0),
         status=status,
+        error=_first(span.error for span in outer) if status == "error" else None,
         success=agent_span.success,
         labels=agent_span.labels,
         declared_effects=agent_span.declared_effects,

@@ -23,6 +23,7 @@ from shadowloop.server.facts.outcomes import (
 from shadowloop.server.facts.reviews import Review
 from shadowloop.server.normalize.steps import run_cost, run_tokens
 from shadowloop.server.pipeline.pairs import Pair, calls_json, changes_json, valid_json
+from shadowloop.server.pipeline.run_marks import run_marks
 from shadowloop.server.pipeline.shadows import ByStep
 from shadowloop.server.pipeline.tables import SCHEMAS
 
@@ -47,6 +48,7 @@ class Rows:
         """Add the rows of a run, and of its steps, tool calls and findings."""
         metered = [step for step in run.steps if step.usage]
         input_tokens, output_tokens = run_tokens(run)
+        marks, reply_length = run_marks(run)
         contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
         self.add(
             "runs",
@@ -81,6 +83,8 @@ class Rows:
             mirrored_run_id=run.mirror.run_id if run.mirror else None,
             definition=run.mirror.definition if run.mirror else None,
             input_length=run.input_length,
+            marks=marks,
+            reply_length=reply_length,
         )
         for step in run.steps:
             self._add_step(run, step, window_of(step, limits))

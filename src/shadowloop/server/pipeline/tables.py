@@ -25,7 +25,7 @@ SCHEMAS = {
         steps=_INT, tool_calls=_INT, input_tokens=_INT, output_tokens=_INT,
         peak_context_tokens=_INT, cost_usd=_REAL, ended_at=_TIME, received_at=_TIME, labels=_TEXT,
         mirrored_run_id=_TEXT, definition=_TEXT, input_length=_INT, root_run_id=_TEXT,
-        conversation_key=_TEXT, active_at=_TIME, sender=_TEXT,
+        conversation_key=_TEXT, active_at=_TIME, sender=_TEXT, marks=_TEXTS, reply_length=_INT,
     ),
     "steps": _table(
         run_id=_TEXT, step=_INT, turn=_INT, model=_TEXT, duration_s=_REAL, context_tokens=_INT,

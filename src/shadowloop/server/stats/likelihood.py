@@ -40,7 +40,7 @@ def log_likelihood_ratio(
         low = np.where(too_low, middle, low)
     best = low + width / 2
     evidence = np.zeros(len(rose))
-    evidence[rose] = n_before * _kl_divergence(before, best) + n_after * _kl_divergence(
+    evidence[rose] = n_before * kl_divergence(before, best) + n_after * kl_divergence(
         after, best + margin
     )
     return np.maximum(evidence, 0)
@@ -55,7 +55,7 @@ def _kl_slope(observed: Floats, true: Floats) -> Floats:
     return (true - observed) / (true * (1 - true) + _EPSILON)
 
 
-def _kl_divergence(observed: Floats, true: Floats) -> Floats:
+def kl_divergence(observed: Floats, true: Floats) -> Floats:
     """Return the Kullback-Leibler divergence of two shares."""
     hits = observed * np.log((observed + _EPSILON) / (true + _EPSILON))
     misses = (1 - observed) * np.log((1 - observed + _EPSILON) / (1 - true + _EPSILON))

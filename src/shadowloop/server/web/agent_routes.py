@@ -1,26 +1,21 @@
-"""The routes for agents, alerts and runs."""
+"""The routes for agents and runs."""
 
-import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
-from pydantic import BaseModel, field_validator
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from shadowloop.server.alerts.alert import DeliveryStatus, State
-from shadowloop.server.alerts.state import read_alerts
-from shadowloop.server.analytics.browsing.overview import AgentOverview, read_overview
+from shadowloop.server.analytics.browsing.overview import AgentOverview, RunFigures, read_overview
 from shadowloop.server.analytics.browsing.runs import RunList, RunSearch, find_runs
 from shadowloop.server.analytics.browsing.timeline import MAX_STEPS, Timeline, read_timeline
 from shadowloop.server.analytics.links import link, parse_since
+from shadowloop.server.web.alert_routes import ShownAlert, alerts
 from shadowloop.server.web.charts import growth_chart
 from shadowloop.server.web.dependencies import NotFound, WarehouseDep
 from shadowloop.server.web.pages import render
-
-alert_router = APIRouter(tags=["alerts"])
 
 agent_router = APIRouter(tags=["agents"])
 
@@ -35,51 +30,6 @@ _Since = Annotated[
 ]
 
 run_router = APIRouter(tags=["runs"])
-
-
-class ShownDelivery(BaseModel):
-    """The delivery state of an alert on one channel."""
-
-    status: DeliveryStatus
-    delivered_at: datetime | None
-    failed_attempts: int
-    error: str | None
-
-
-class ShownAlert(BaseModel):
-    """An alert. `since` is when it entered its state, and `deliveries` is keyed by channel."""
-
-    id: str
-    rule: str
-    agent: str | None
-    labels: dict[str, str]
-    state: State
-    severity: str
-    since: datetime
-    fired_at: datetime | None
-    resolved_at: datetime | None
-    summary: str
-    value: float | None
-    link: str
-    deliveries: dict[str, ShownDelivery]
-
-    @field_validator("link")
-    @classmethod
-    def _keep_link_local(cls, link: str) -> str:
-        """Replace a link to another site, which a SQL rule may build from an agent's text."""
-        return link if re.match(r"/([a-z?]|$)", link) else "/alerts"
-
-
-@alert_router.get("/api/v1/alerts")
-def alerts(warehouse: WarehouseDep, agent: str | None = None) -> list[ShownAlert]:
-    """List the alerts: firing, then pending, then resolved, and the newest first in each."""
-    chosen = (alert for alert in read_alerts(warehouse.store) if agent in (None, alert.agent))
-    return [ShownAlert.model_validate(alert.as_json()) for alert in chosen]
-
-
-@alert_router.get("/alerts", include_in_schema=False)
-def alerts_page(warehouse: WarehouseDep, agent: str | None = None) -> HTMLResponse:
-    return render("alerts.html", alerts=alerts(warehouse, agent), agent=agent)
 
 
 @dataclass(frozen=True)
@@ -113,16 +63,28 @@ def agents_page(
     current = (row for row in overview.agents if row.since or since == _ALL_TIME)
     concerns = [(row, rule) for row in current for rule in row.rules if rule.kind != "warning"]
     concerns.sort(key=lambda concern: -concern[1].runs)
+    failing = [
+        row
+        for row in overview.agents
+        if (row.since or since == _ALL_TIME) and _is_failing(row.figures)
+    ]
     has_candidates = any(row.candidates for row in overview.agents)
     return render(
         "agents.html",
         overview=overview,
         concerns=concerns,
+        failing=failing,
         verdicts=request.app.state.verdicts.latest() if has_candidates else {},
         agent=agent,
         since=since,
         period=since or _DEFAULT_PERIOD,
     )
+
+
+def _is_failing(figures: RunFigures) -> bool:
+    """Return whether so many runs go wrong that the page must not look well, alert or not."""
+    mostly_fails = figures.success_rate is not None and figures.success_rate < 0.5
+    return mostly_fails or 10 * figures.errors > figures.runs
 
 
 @run_router.get("/api/v1/runs")

@@ -21,6 +21,7 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
 from shadowloop.server.web import (
     agent_routes,
+    alert_routes,
     feedback_routes,
     replay_routes,
     report_routes,
@@ -48,7 +49,7 @@ ROUTERS = [
     agent_routes.run_router,
     rollout_routes.router,
     review_routes.router,
-    agent_routes.alert_router,
+    alert_routes.router,
     report_routes.drift_router,
     replay_routes.router,
     report_routes.report_router,

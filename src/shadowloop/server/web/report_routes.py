@@ -139,6 +139,8 @@ def drift_page(
 
 def _run_filters(shift: Shift) -> dict[str, str]:
     """Return the filters of /runs that come nearest to what a shift measured."""
+    if shift.metric == "success":
+        return {"success": "false"}
     if shift.metric == "labels":
         return {"label": f"{shift.subject}={shift.value}"}
     if shift.metric in ("tools", "errors") and shift.subject is not None:

@@ -44,7 +44,7 @@ Body = TypeVar("Body", bound=BaseModel)
 Note = Annotated[str | None, Field(max_length=2000)]
 
 
-class _SizeLimitedRoute(APIRoute):
+class SizeLimitedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -58,7 +58,7 @@ class _SizeLimitedRoute(APIRoute):
         return check_size
 
 
-router = APIRouter(tags=["reviews"], route_class=_SizeLimitedRoute)
+router = APIRouter(tags=["reviews"], route_class=SizeLimitedRoute)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +202,7 @@ def queue_page(
 
 @router.post("/review", include_in_schema=False)
 def blind_form(warehouse: WarehouseDep, committer: CommitterDep, fields: Fields) -> Response:
-    given = _parse_form(BlindReview, fields)
+    given = parse_form(BlindReview, fields)
     review_blind(warehouse, committer, given)
     names = given.model_dump(include={"agent", "candidate", "reference"})
     return RedirectResponse(link("/review", **names, after=given.ticket, saved=True), 303)
@@ -210,13 +210,13 @@ def blind_form(warehouse: WarehouseDep, committer: CommitterDep, fields: Fields)
 
 @router.post("/compare/review", include_in_schema=False)
 def open_form(warehouse: WarehouseDep, committer: CommitterDep, fields: Fields) -> Response:
-    given = _parse_form(OpenReview, fields)
+    given = parse_form(OpenReview, fields)
     review_openly(warehouse, committer, given)
     page = link("/compare", reference=given.reference, candidate=given.candidate)
     return RedirectResponse(f"{page}#step-{given.step}" if given.step else page, 303)
 
 
-def _parse_form(model: type[Body], fields: dict[str, str]) -> Body:
+def parse_form(model: type[Body], fields: dict[str, str]) -> Body:
     try:
         return model.model_validate(fields)
     except ValidationError as error:

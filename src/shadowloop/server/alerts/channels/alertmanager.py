@@ -41,6 +41,8 @@ def _alert_body(alert: Alert, notification: Notification) -> dict[str, object]:
     annotations = {"summary": alert.summary, "link": notification.url_of(alert)}
     if alert.value is not None:
         annotations["value"] = f"{alert.value:g}"
+    if alert.silenced_until:
+        annotations["silenced_until"] = alert.silenced_until.isoformat(timespec="seconds")
     starts_at = alert.fired_at or alert.since
     ends_at = alert.resolved_at or notification.sent_at + _VALID_FOR
     return {

@@ -20,6 +20,9 @@ from shadowloop.server.shadowing.experiments import (
 _MIN_HISTORY_S = 3600
 """An agent that ran for less than this was only being tried out, so its silence means nothing."""
 
+_QUIET_S = 60
+"""A run with no step for this long may have been killed, which sends no end."""
+
 _NEWEST_RUNS = 20_000
 """How many runs are read. This is enough to hold a few conversations of a 0.1% sample."""
 
@@ -41,7 +44,7 @@ def runaway(traffic: LiveTraffic, rule: RunawayRule, now_s: float) -> Iterator[S
     """Yield a signal if runs that tripped a breaker rule are still going. It names the longest."""
     running = []
     for run in traffic.runs:
-        if not run.complete and run.active_s >= now_s - rule.window_s:
+        if not run.has_ended and run.active_s >= now_s - rule.window_s:
             # A run can pass a limit on its context and still be sound; `trip_rate` counts those.
             trips = [
                 finding
@@ -53,13 +56,15 @@ def runaway(traffic: LiveTraffic, rule: RunawayRule, now_s: float) -> Iterator[S
     if running:
         run, trip = max(running, key=lambda pair: pair[0].steps)
         others = f", and {len(running) - 1:,} more like it" if len(running) > 1 else ""
+        subject = f"{traffic.agent} {run.version or ''}".rstrip()
+        tripped = f"that tripped {trip.rule} at step {trip.step or 0:,}"
+        ended = f"{subject} had a run {tripped} and went on to at least step {run.steps:,}{others}"
+        going = f"{subject} has a run still going at step {run.steps:,} {tripped}{others}"
         yield Signal(
             rule="runaway",
             agent=traffic.agent,
-            summary=(
-                f"{traffic.agent} has a run still going at step {run.steps:,} that tripped "
-                f"{trip.rule} at step {trip.step or 0:,}{others}"
-            ),
+            summary=going if now_s - run.active_s < _QUIET_S else ended,
+            later_summary=ended,
             value=len(running),
             link=run_link(run.run_id),
         )

@@ -7,17 +7,19 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-from shadowloop.records.errors import InputError
+from shadowloop.records.errors import InputError, counted, listed
 from shadowloop.server.alerts.alert import MAX_ALERTS_PER_RULE, Signal, runs_link
 from shadowloop.server.analytics.links import link, run_link
 from shadowloop.server.analytics.queries import Row
 from shadowloop.server.analytics.user_sql import QueryLimits, select
 from shadowloop.server.config.alerts import AlertRule, SqlRule, label_name
 from shadowloop.server.drift.query import read_drift
+from shadowloop.server.drift.samples import Drift
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.pipeline.warehouse import Warehouse
 
-_MAX_NAMED_SHIFTS = 3
+_MAX_SENTENCES = 6
+_MAX_VERSIONS = 3
 
 _MEMORY_MB = 512
 _MAX_TEXT_LENGTH = 200
@@ -47,19 +49,28 @@ def drift(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) -> It
     """
     [result] = read_drift(warehouse, agent, datetime.fromtimestamp(now_s, UTC))
     if result.drifted and not result.is_stale:
-        named = [shift.sentence.rstrip(".") for shift in result.moved[:_MAX_NAMED_SHIFTS]]
-        more = (
-            [f"and {len(result.moved) - _MAX_NAMED_SHIFTS} more"]
-            if result.moved[_MAX_NAMED_SHIFTS:]
-            else []
-        )
         yield Signal(
             rule="drift",
             agent=agent,
-            summary=f"{agent} has drifted: {'; '.join(named + more)}",
+            # A harm is news, even while an alert about a harmless change is firing.
+            labels={"harm": "true"} if result.moved[0].is_harm else {},
+            summary=_drift_summary(result),
             value=len(result.moved),
             link=link("/drift", agent=agent),
         )
+
+
+def _drift_summary(result: Drift) -> str:
+    """Return what moved. Every harm is named, if need be without its figures."""
+    shifts = result.headlines
+    parts = [shift.sentence.rstrip(".") for shift in shifts[:_MAX_SENTENCES]]
+    if rest := shifts[_MAX_SENTENCES:]:
+        names = dict.fromkeys(shift.subject or f"{shift.value} errors" for shift in rest)
+        parts.append(f"also {listed(list(names))}")
+    if lesser := len(result.moved) - len(shifts):
+        parts.append(f"and {counted(lesser, 'lesser change')}")
+    versions = [name for name in result.recent_versions[:_MAX_VERSIONS] if name != "unversioned"]
+    return f"{result.agent} {listed(versions)}".rstrip() + f" has drifted: {'; '.join(parts)}"
 
 
 def sql_signals(warehouse: Warehouse, name: str, rule: SqlRule) -> list[Signal]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shadowloop.server.alerts.alert import Signal
+from shadowloop.server.alerts.rules import quality
 from shadowloop.server.alerts.rules.activity import runaway, shadow_stopped, silent
 from shadowloop.server.alerts.rules.analyses import divergence, drift, sql_signals
 from shadowloop.server.alerts.rules.canary import canary
@@ -73,6 +74,10 @@ def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
             for signal in evaluate(warehouse, agent, rule.of(agent), now_s)
         ]
 
+    def on_change(evaluate: Callable[[LiveTraffic, R, float], Iterable[Signal]], rule: R) -> Check:
+        """Return a check of the traffic whose window is so long that only new runs matter."""
+        return _cached(warehouse, per_agent(traffic.read, evaluate, rule))
+
     def sql_check(name: str, rule: SqlRule) -> Check:
         return lambda _: sql_signals(warehouse, name, rule)
 
@@ -92,6 +97,13 @@ def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
                 traffic.read, assertion_failures, rules.assertion_failures
             ),
             tail_latency=per_agent(traffic.read, tail_latency, rules.tail_latency),
+            success_rate=per_agent(traffic.read, quality.success_rate, rules.success_rate),
+            error_rate=on_change(quality.error_rate, rules.error_rate),
+            refusals=on_change(quality.refusals, rules.refusals),
+            empty_replies=on_change(quality.empty_replies, rules.empty_replies),
+            new_error=on_change(quality.new_error, rules.new_error),
+            call_errors=on_change(quality.call_errors, rules.call_errors),
+            reply_length=on_change(quality.reply_length, rules.reply_length),
         ),
         group(
             10,

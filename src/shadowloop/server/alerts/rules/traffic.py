@@ -4,8 +4,9 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +33,14 @@ MAX_ARRIVAL_DELAY_S = 3600
 """A run that arrives later than this after its end was imported or held up, and is not live."""
 
 _TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
-RECENT_S = 2 * DAY_S
 NEWEST_RUNS = 1000
-_MIN_RUNS_FOR_P95 = 30
+_BUSY_CONVERSATIONS = 7 * NEWEST_RUNS
+"""An agent with this many conversations in a week has its newest runs in `_BUSY_RECENT_S`."""
+
+_BUSY_RECENT_S = 2 * DAY_S
+MIN_USUAL_RUNS = 30
+"""The fewest runs that show what duration or length of reply is usual."""
+
 BASELINE_LAG_S = 300
 """The newest runs, of this many seconds, are no part of the baseline."""
 
@@ -42,6 +48,7 @@ _MAX_BASELINE_AGE_S = 300
 _BASELINE_SHARE_OF_TIME = 0.02
 """The most of its time that the thread spends on reading the past week."""
 
+_LABELS_SHARE_OF_TIME, _MAX_LABELS_AGE_S = 0.05, 60
 _RATE_HISTORY_S = 3 * WEEK_S
 
 
@@ -66,6 +73,18 @@ class LiveRun(NamedTuple):
     steps: int = 0
     complete: bool = True
     findings: Sequence[LiveFinding] = ()
+    version: str | None = None
+    marks: Sequence[str] = ()
+    reply_length: int | None = None
+    has_ended: bool = True
+    """True also for a run that ended, and is not complete because some of its spans were lost."""
+
+    is_live: bool = True
+    """False for a run that was imported."""
+
+    success: bool | None = None
+    position: int = 0
+    """Its place among all the agent's runs, from the newest. Only `LabelledRuns` has these two."""
 
 
 class FindingBaseline(NamedTuple):
@@ -74,7 +93,28 @@ class FindingBaseline(NamedTuple):
     rule: str
     is_assertion: bool
     conversations: int
+    first_s: float | None
+    first_ever_s: float
+    """When the first in the whole store did."""
+
+
+class VersionBaseline(NamedTuple):
+    """One version's conversations in the past week, and how many of them have each mark."""
+
+    version: str | None
+    conversations: int
     first_s: float
+    marks: Mapping[str, int]
+
+
+class LabelledRuns(NamedTuple):
+    """An agent's newest runs with a success label, newest first, and the past week's totals."""
+
+    runs: Sequence[LiveRun] = ()
+    conversations: int = 0
+    failures: int = 0
+    all_runs: int = 0
+    all_conversations: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +126,12 @@ class TrafficBaseline:
     first_s: float | None = None
     p95_s: float | None = None
     findings: Sequence[FindingBaseline] = ()
+    versions: Sequence[VersionBaseline] = ()
+    reply_quartiles: Iterable[float] | None = None
+
+    def count(self, mark: str) -> int:
+        """Return how many conversations have a mark."""
+        return sum(version.marks.get(mark, 0) for version in self.versions)
 
 
 @dataclass(frozen=True)
@@ -96,6 +142,16 @@ class LiveTraffic:
     runs: Sequence[LiveRun]
     baseline: TrafficBaseline = TrafficBaseline()
     last_evaluation_s: float = math.inf
+    labelled: LabelledRuns = field(default_factory=LabelledRuns)
+
+    @cached_property
+    def marked(self) -> Mapping[str, Sequence[LiveRun]]:
+        """The runs that have each mark, newest first."""
+        runs = defaultdict(list)
+        for run in self.runs:
+            for mark in run.marks:
+                runs[mark].append(run)
+        return dict(runs)
 
     def window_start_s(self, now_s: float, window_s: float) -> float:
         """Return the start of the window, or the time of the last evaluation if that is earlier.
@@ -138,34 +194,54 @@ class TrafficReader:
         self._baselines: Mapping[str, TrafficBaseline] = {}
         self._baseline_progress: object = None
         self._baseline_allowance = TimeAllowance(_BASELINE_SHARE_OF_TIME, _MAX_BASELINE_AGE_S)
-        self._read_s = self._last_evaluation_s = math.inf
+        self._labelled: Mapping[str, LabelledRuns] = {}
+        self._labelled_progress: object = None
+        self._labelled_allowance = TimeAllowance(_LABELS_SHARE_OF_TIME, _MAX_LABELS_AGE_S)
+        self._traffic: list[LiveTraffic] = []
+        self._read_s = math.inf
 
     def read(self, now_s: float) -> list[LiveTraffic]:
         if now_s != self._read_s:  # The rules of one evaluation share one reading.
             catch_up(self._warehouse)
             self._refresh(self._warehouse.progress().rows, now_s)
-            self._last_evaluation_s, self._read_s = self._read_s, now_s
-        return [
-            LiveTraffic(
-                agent, runs, self._baselines.get(agent, TrafficBaseline()), self._last_evaluation_s
-            )
-            for agent, runs in sorted(self._runs.items())
-        ]
+            self._traffic = [
+                LiveTraffic(
+                    agent,
+                    runs,
+                    self._baselines.get(agent, TrafficBaseline()),
+                    self._read_s,
+                    self._labelled.get(agent, LabelledRuns()),
+                )
+                for agent, runs in sorted(self._runs.items())
+            ]
+            self._read_s = now_s
+        return self._traffic
 
     def _refresh(self, progress: object, now_s: float) -> None:
-        if progress != self._runs_progress:
-            self._runs, self._runs_progress = self._read_runs(now_s), progress
         began_s = time.monotonic()
         if progress != self._baseline_progress and self._baseline_allowance.permits(began_s):
             self._baselines, self._baseline_progress = self._read_baselines(now_s), progress
             self._baseline_allowance.spend(began_s, time.monotonic())
+        if progress != self._runs_progress:
+            self._runs, self._runs_progress = self._read_runs(now_s), progress
+        began_s = time.monotonic()
+        if progress != self._labelled_progress and self._labelled_allowance.permits(began_s):
+            self._labelled, self._labelled_progress = self._read_labelled(now_s), progress
+            self._labelled_allowance.spend(began_s, time.monotonic())
 
     def _read_runs(self, now_s: float) -> dict[str, list[LiveRun]]:
         rows = query(
             self._warehouse,
             "recent",
             ("runs", "steps", "findings"),
-            since_s=now_s - RECENT_S,
+            since_s=now_s - WEEK_S,
+            busy_since_s=now_s - _BUSY_RECENT_S,
+            busy_agents=[
+                agent
+                for agent, past in self._baselines.items()
+                if past.conversations > _BUSY_CONVERSATIONS
+            ],
+            max_delay_s=MAX_ARRIVAL_DELAY_S,
             max_runs=NEWEST_RUNS,
             trip_rules=_TRIP_RULES,
         )
@@ -187,7 +263,7 @@ class TrafficReader:
             ("runs", "findings"),
             since_s=now_s - WEEK_S,
             until_s=until_s,
-            min_runs=_MIN_RUNS_FOR_P95,
+            min_runs=MIN_USUAL_RUNS,
             trip_rules=_TRIP_RULES,
         )
         return {
@@ -197,8 +273,28 @@ class TrafficReader:
                 row["first_s"],
                 row["p95_s"],
                 [FindingBaseline(**finding) for finding in row["findings"] or ()],
+                [_version_baseline(version) for version in row["versions"]],
+                row["reply_quartiles"],
             )
             for row in rows
+        }
+
+    def _read_labelled(self, now_s: float) -> dict[str, LabelledRuns]:
+        rows = query(
+            self._warehouse,
+            "labelled",
+            ["runs"],
+            since_s=now_s - WEEK_S,
+            max_runs=NEWEST_RUNS,
+            max_delay_s=MAX_ARRIVAL_DELAY_S,
+        )
+        runs = defaultdict(list)
+        for row in rows:
+            known = {name: row[name] for name in LiveRun._fields if name in row}
+            runs[row["agent"]].append(LiveRun(**known))
+        return {
+            agent: LabelledRuns(runs[agent], *(row[name] for name in LabelledRuns._fields[1:]))
+            for agent, row in {row["agent"]: row for row in rows}.items()
         }
 
 
@@ -255,6 +351,11 @@ def query(
     return with_tables(warehouse, tables, read)
 
 
+def _version_baseline(row: Row) -> VersionBaseline:
+    marks = dict(zip(row["marks"], row["counts"], strict=True))
+    return VersionBaseline(row["version"], row["conversations"], row["first_s"], marks)
+
+
 def _live_run(row: Row, before: LiveRun | None, now_s: float) -> LiveRun:
     """Return the run in `row`.
 
@@ -276,4 +377,9 @@ def _live_run(row: Row, before: LiveRun | None, now_s: float) -> LiveRun:
         row["steps"],
         row["complete"],
         [LiveFinding(**finding) for finding in row["findings"] or ()],
+        row["version"],
+        row["marks"],
+        row["reply_length"],
+        row["has_ended"],
+        row["is_live"],
     )

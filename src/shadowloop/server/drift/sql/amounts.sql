@@ -6,7 +6,8 @@ WITH by_run AS (
         sum(steps) AS steps,
         exact_avg(duration_s) AS run_s,
         if(bool_or(cost_usd IS NULL AND steps > 0), NULL, exact_sum(cost_usd)) AS cost_usd,
-        avg(input_length) AS input_length
+        avg(input_length) AS input_length,
+        avg(reply_length) AS reply_length
     FROM sampled_runs
     GROUP BY sample_row
 ),

@@ -6,6 +6,9 @@ WITH tools AS (
     JOIN sampled_runs USING (revision, run_id)
     GROUP BY ALL
 ),
+outcomes AS (
+    SELECT sample_row, bool_and(success) AS success FROM sampled_runs WHERE success IS NOT NULL GROUP BY ALL
+),
 labelled AS (
     SELECT sample_row, unnest(map_entries(labels::JSON::MAP(VARCHAR, VARCHAR))) AS label
     FROM sampled_runs
@@ -42,6 +45,11 @@ indicators (sample_row, metric, subject, value) AS (
     SELECT sample_row, 'tools', tool, times::VARCHAR
     FROM tools, (VALUES (1), (3), (10)) AS levels (times)
     WHERE calls >= times
+    UNION ALL SELECT sample_row, 'success', NULL, NULL FROM outcomes
+    UNION ALL SELECT if(success, sample_row, NULL), 'success', NULL, 'true' FROM outcomes
+    UNION ALL SELECT sample_row, 'replies', nullif(mark, 'replied'), NULL
+        FROM (SELECT sample_row, unnest(marks) AS mark FROM sampled_runs)
+        WHERE mark IN ('replied', 'refusal', 'empty')
     UNION ALL SELECT sample_row, 'errors', tool, 'tool' FROM tools WHERE failed
     UNION ALL SELECT sample_row, 'errors', NULL, 'run' FROM sampled_runs WHERE status = 'error'
     UNION ALL SELECT sample_row, 'errors', NULL, 'model' FROM sampled_steps WHERE failed

@@ -2,7 +2,8 @@
 -- Joining on the revision lets whole row groups go unread.
 CREATE OR REPLACE TEMP TABLE sampled_runs AS
 SELECT
-    sample_row, runs.revision, runs.run_id, status, steps, duration_s, cost_usd, input_length, labels
+    sample_row, runs.revision, runs.run_id, status, steps, duration_s, cost_usd, input_length, labels,
+    success, marks, reply_length
 FROM members
 JOIN sampled_conversations USING (conversation_hash)
 JOIN stored.runs USING (revision, run_id);

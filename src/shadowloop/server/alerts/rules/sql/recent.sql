@@ -2,10 +2,12 @@
 WITH newest AS MATERIALIZED (
     SELECT
         revision, run_id, agent, conversation_key AS conversation,
-        started_at, ended_at, received_at, active_at, duration_s, steps, complete
+        started_at, ended_at, received_at, active_at, duration_s, steps, complete,
+        version, marks, reply_length, sender
     FROM stored.runs
     WHERE received_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
       AND coalesce(active_at, started_at) >= to_timestamp($since_s)
+      AND (received_at >= to_timestamp($busy_since_s) OR NOT list_contains($busy_agents, agent))
     QUALIFY row_number() OVER (
         PARTITION BY agent, complete ORDER BY coalesce(active_at, started_at) DESC, ended_at DESC, run_id
     ) <= $max_runs
@@ -26,7 +28,9 @@ run_findings AS (
     GROUP BY run_id
 )
 SELECT
-    agent, run_id, conversation, steps, complete, duration_s, findings,
+    agent, run_id, conversation, steps, complete, duration_s, findings, version, marks, reply_length,
+    ended_at IS NOT NULL AS has_ended,
+    sender IS NOT NULL OR epoch(received_at) - epoch(coalesce(ended_at, started_at)) < $max_delay_s AS is_live,
     epoch(started_at) AS started_s,
     epoch(received_at) AS received_s,
     coalesce(
