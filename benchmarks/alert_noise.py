@@ -62,11 +62,11 @@ class Shape:
 
 
 STEADY = {  # with the days of one stream, and the number of streams
-    "light, no errors": (Shape(10, 0, findings=0.001), 200, 2),
-    "light, 10% errors, 3 runs each": (Shape(10, 0.1, 0.4, turns=3), 100, 2),
-    "3% errors, a deploy a day": (Shape(100, 0.03, deploy_days=1), 100, 2),
+    "light, no errors": (Shape(10, 0, findings=0.001), 365, 3),
+    "light, 10% errors, 3 runs each": (Shape(10, 0.1, 0.4, turns=3), 365, 2),
+    "3% errors, a deploy a day": (Shape(100, 0.03, deploy_days=1), 200, 2),
     "10% errors, 3 runs each": (Shape(100, 0.1, 0.3, 0.1, turns=3, cycle=1), 50, 2),
-    "1% errors, no daily cycle": (Shape(1000, 0.01, 0.02, cycle=0), 50, 1),
+    "1% errors, no daily cycle": (Shape(1000, 0.01, 0.02, cycle=0), 100, 1),
     "heavy, 5% errors": (Shape(20_000, 0.05, deploy_days=1), 5, 1),
 }
 FAULTS = {
@@ -304,7 +304,7 @@ def runs_until_noticed(shape, fault, seed, limit=400):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--drift-days", type=int, default=20, help="of each stream, at most")
+    parser.add_argument("--drift-days", type=int, default=10, help="of each stream, at most")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print("| traffic | conversations a day | days | false alarms | first findings |")

@@ -29,6 +29,27 @@ tests:
           - exp_labels: { agent: bad, severity: warning }
             exp_annotations: { summary: "10% of bad's runs break an assertion" }
 
+  - name: errors count as a share, and alerts on quality are passed on once
+    interval: 1m
+    input_series:
+      - { series: 'shadowloop_runs_total{agent="bad", status="error"}', values: "0+10x20" }
+      - { series: 'shadowloop_runs_total{agent="good", status="error"}', values: "0+1x20" }
+      - { series: 'shadowloop_runs_total{agent="good", status="ok"}', values: "0+9x20" }
+      - { series: 'shadowloop_alerts_firing{agent="bad", rule="refusals"}', values: "1+0x20" }
+      - { series: 'shadowloop_alerts_firing{agent="bad", rule="success_rate"}', values: "1+0x20" }
+      - { series: 'shadowloop_alerts_firing{agent="good", rule="silent"}', values: "1+0x20" }
+    alert_rule_test:
+      - alertname: ShadowloopErrorRateHigh
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { agent: bad, severity: critical }
+            exp_annotations: { summary: "100% of bad's runs end in an error" }
+      - alertname: ShadowloopQualityFell
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { agent: bad, severity: warning }
+            exp_annotations: { summary: "bad's quality has fallen, and the page /alerts says how" }
+
   - name: latency is held against the agent's own past
     interval: 1m
     input_series:

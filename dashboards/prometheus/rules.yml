@@ -39,6 +39,25 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.agent }}'s runs break an assertion"
 
+      - alert: ShadowloopErrorRateHigh
+        expr: |
+          sum by (agent) (increase(shadowloop_runs_total{status="error"}[10m]))
+          / (agent:shadowloop_runs:increase10m >= 20) > 0.2
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.agent }}'s runs end in an error"
+
+      - alert: ShadowloopQualityFell
+        # Late labels and the text of replies are in no counter, so the server's own rules decide.
+        expr: |
+          sum by (agent) (shadowloop_alerts_firing{
+            rule=~"success_rate|refusals|empty_replies|new_error|call_errors|reply_length"
+          }) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }}'s quality has fallen, and the page /alerts says how"
+
       - alert: ShadowloopTailLatencyHigh
         # Buckets are up to three times apart, so a smaller factor would fire on one's edge.
         expr: |

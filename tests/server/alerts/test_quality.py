@@ -78,7 +78,7 @@ def test_a_fault_is_named_with_its_version_until_a_rollback(rule, fault, summary
 
 def test_a_new_agent_is_judged_without_a_past():
     assert said("error_rate", (3, CRASH)) == []
-    assert said("error_rate", (15, CRASH))
+    assert said("error_rate", (18, CRASH))
     assert said("refusals", (60, {"marks": ["replied", "refusal"]}))
     assert said("success_rate", (60, {"success": False}))[0].startswith("success is at 0%")
     assert said("empty_replies", (60, {"marks": ["replied", "empty", "called:send"]})) == []

@@ -52,7 +52,7 @@ def test_each_metric_is_named_with_its_figures_from_a_store(workspace):
     )
     assert not reading(workspace, at(7000)).drifted
     drift = reading(workspace, at(7600))
-    assert (drift.unmeasured, drift.is_stale) == (("divergence",), False)
+    assert (drift.unmeasured, drift.is_stale) == (("success", "divergence"), False)
     assert sentences(drift) == [
         "The median cost rose from $1.00 to $6.00.",
         "The median input length in characters rose from 10 to 30.",

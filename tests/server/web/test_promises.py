@@ -91,6 +91,8 @@ def test_the_api_has_these_routes_and_parameters_each_with_its_page(workspace):
         assert found == ROUTES
 
         for route in ROUTES.keys() - {"POST /api/v1/feedback"}:  # which has no page
+            if "/silences" in route:  # They are on the page of alerts.
+                continue
             method, path = route.replace("/agents", "/").replace("/api/v1", "").split()
             assert "nothing at" not in client.request(method, path).text, route
 

@@ -19,14 +19,14 @@ from shadowloop.server.alerts.rules.traffic import DAY_S, LiveRun, LiveTraffic
 from shadowloop.server.config.alerts import SurgeRule
 from shadowloop.server.stats.likelihood import Floats, kl_divergence
 
-_FALSE_ALARMS_PER_DAY = 0.001
+_FALSE_ALARMS_PER_DAY = 0.0003
 """The chance that one rate raises a false alarm in a day, if it is right at its threshold.
 
 It is divided among the day's conversations, since each brings a new test. A steady rate is well
 under its threshold, which leaves room for all rules together.
 """
 
-_MIN_TESTS_PER_DAY = 10
+_MIN_TESTS_PER_DAY = 40
 _MIN_THRESHOLD = 0.01
 _RECOVERY_EVIDENCE = 7.0
 _MAX_VERSIONS = 4
