@@ -98,6 +98,8 @@ def test_a_webhook_gets_the_documented_json_and_the_token(hook, channel, monkeyp
             "since": moment,
             "fired_at": moment,
             "resolved_at": None,
+            "silenced_until": None,
+            "covered_by": None,
             "link": f"{BASE}/runs?agent=support",
         },
     }
