@@ -12,20 +12,32 @@ SERVER_GROUPS = {
     ),
     "s3": ("tests/cluster/test_s3_", "tests/cluster/test_duties_on_s3.py"),
 }
+# One worker would still be at these long after the others had finished. Their tests share nothing.
+SPLIT_FILES = (
+    "tests/integration/server/gate/test_planted_candidates.py",
+    "tests/integration/server/gate/test_simulation.py",
+)
 # xdist starts with the files that have the most tests. These have few tests, but long ones.
+# The servers' tests mostly wait, so the work that comes next is of the kind that fills a core.
 STARTED_FIRST = (
     *SERVER_GROUPS,
+    "tests/integration/server/cli/test_demo.py",
     "tests/cluster/",
     "tests/integration/test_",
     "tests/integration/server/cli/",
+    *SPLIT_FILES,
+    "tests/integration/benchmarks/",
+    "tests/integration/docs/",
     "tests/test_",
 )
 
 
 class ByFileAndServer(LoadFileScheduling):
-    """Gives a worker one file or one server group at a time, the longest first."""
+    """Gives a worker one file, one server group or one long test at a time, the longest first."""
 
     def _split_scope(self, nodeid):
+        if nodeid.startswith(SPLIT_FILES):
+            return nodeid
         groups = (name for name, prefixes in SERVER_GROUPS.items() if nodeid.startswith(prefixes))
         return next(groups, None) or super()._split_scope(nodeid)
 
