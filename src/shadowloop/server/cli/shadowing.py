@@ -144,7 +144,7 @@ def shadow(
 
     def has_verdict() -> bool:
         # This is the configuration that `gate` will have, so the two give the same verdict.
-        return read_gate(stored, agent_name, name).verdict != "hold"
+        return read_gate(stored, agent_name, name, stage="shadow").verdict != "hold"
 
     if estimate:
         plan = plan_shadow(

@@ -21,7 +21,7 @@ from shadowloop.server.shadowing.plan import ShadowPlan
 _SQL = Queries("shadowloop.server.shadowing")
 
 # These are rough sizes in tokens. The first is for a recorded reply whose length is unknown.
-_REPLY = 200
+_REPLY = 100
 _JUDGE_TASK, _JUDGE_ANSWER, _MAX_JUDGE_CONTEXT = 350, 60, 6000
 
 

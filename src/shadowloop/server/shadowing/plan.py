@@ -82,7 +82,8 @@ def plan_shadow(
     )
     experiments = _experiments_named(warehouse.config, agent, name, reference)
     target, since_s = experiments[0], since.timestamp() if since else None
-    retryable = ["over_budget", VARIES]
+    retryable = ["over_budget"]
+    retryable += [VARIES] if retry_failed or target.candidate.discard_varying_prompts else []
     retryable += ("failed", NOT_SERVED, TRUNCATED, NOT_FOUND) if retry_failed else ()
     current_prompt = _check_prompt(warehouse, target, since_s)
 
