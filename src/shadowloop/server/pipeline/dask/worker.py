@@ -9,7 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from shadowloop.records.errors import InputError
 from shadowloop.server.config.root import Config
-from shadowloop.server.config.user_code import with_user_code, without_user_code
+from shadowloop.server.config.user_code import (
+    forget_modules,
+    source_files,
+    with_user_code,
+    without_user_code,
+)
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.normalize.span_reader import SpanReader
 from shadowloop.server.pipeline.trace_rows import (
@@ -198,6 +203,10 @@ def _unpack_config(packed: bytes) -> Config:
     config: Config
     config, folder, judgement = pickle.loads(packed)
     advice = f"give it the same files in {folder} or on its PYTHONPATH"
+    # A worker outlives edits, and must not keep a module as it was for an earlier configuration.
+    for agent in config.agents.values() if folder else ():
+        for name in filter(None, (agent.comparator, *agent.assertions.python)):
+            forget_modules(folder, source_files(folder, name))
     try:
         config = with_user_code(config, folder) if folder else config
     except InputError as error:
