@@ -73,9 +73,14 @@ def read_gate(
             "candidate's ships_as.",
         )
     live = canary.result
-    # Shadows against a later reference, such as the canary itself, say nothing about this rollout.
-    if live.verdict == "reject" or before.subject.reference != live.subject.reference:
+    if live.verdict == "reject":
         return live
+    if before.subject.reference != live.subject.reference:
+        # Either the canary has become the reference, or it is an old version that is tried again.
+        is_tried_again = before.subject.basis and before.subject.reference != live.version
+        if not is_tried_again:
+            return live
+        stage = stage or "shadow"
     return before if before.verdict == "reject" or stage == "shadow" else live
 
 

@@ -72,7 +72,8 @@ def match_in_time(began_s: Floats, is_canary: Flags, among: Flags) -> Matching:
         else:
             recent.append(len(streak))
             _join(groups, streak, streaks[position - 1][-MAX_PARTNERS * len(streak) :])
-    side_by_side = int((is_canary & (groups >= 0)).sum())
+    last_reference = rows[~is_canary[rows]].max(initial=0)
+    side_by_side = int((is_canary & (groups >= 0))[:last_reference].sum())
 
     alone, unused = np.flatnonzero(is_alone), rows[~is_canary[rows] & (groups[rows] < 0)]
     if len(alone) and len(unused):

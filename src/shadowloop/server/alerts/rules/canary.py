@@ -24,7 +24,7 @@ def canary(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) -> I
                 rule="canary",
                 agent=agent,
                 labels={"version": result.version or target.candidate},
-                summary=f"{agent} {result.reasons[0]} Roll back to {target.reference}.",
+                summary=f"{agent}: {result.reasons[0]} Roll it back.",
                 value=found.comparison.broken[0].result.estimate,
                 link=link("/rollout", agent=agent, candidate=target.candidate),
             )

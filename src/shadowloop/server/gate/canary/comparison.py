@@ -36,6 +36,7 @@ _MIN_CONCURRENT = 3
 _RECENT_CONVERSATIONS = 200
 _MIN_RETURNED = 10
 _MAX_RETURNS = 5
+_HUNG_AFTER_S = 1800
 _RATIO_RANGE = 100.0
 
 
@@ -74,8 +75,9 @@ class Comparison:
         # Skipping an open conversation would favour the short ones.
         blocks = self.is_canary & ((is_open & (overdue_s > now_s)) | ~self.counted)
         self.settled: Flags = ~is_open & (np.cumsum(blocks) == 0)
-        self._hung = np.where(idle_s > now_s, 0, traffic["unfinished"])
-        changes_s = np.concatenate([due_s, idle_s[may_go_on], overdue_s[is_open]])
+        hung_s = (traffic["active_s"] + _HUNG_AFTER_S) * (traffic["unfinished"] > 0)
+        self._hung = np.where(hung_s > now_s, 0, traffic["unfinished"])
+        changes_s = np.concatenate([due_s, idle_s[may_go_on], overdue_s[is_open], hung_s])
         self.expires_s = float(changes_s[changes_s > now_s].min(initial=math.inf))
         """When the result can change although the store has not."""
 

@@ -22,7 +22,7 @@ _TABLES = (
 
 # A version is a canary until both of these have passed since it was left to serve alone.
 _HORIZON_S = 24 * 3600
-_HORIZON_CONVERSATIONS = 2000
+_HORIZON_CONVERSATIONS = 500
 
 _MAX_CONVERSATIONS = 20_000
 _MAX_CANARIES = 3
@@ -108,7 +108,7 @@ def recent_canaries(
 def _may_be_judged(version: Row, versions: Sequence[Row], since_s: float) -> bool:
     """Return whether a version may have been a canary since then. This spares a large query."""
     others_s = max((row["active_s"] for row in versions if row is not version), default=0)
-    is_new = others_s + _HORIZON_S >= since_s or version["runs"] <= 10 * _HORIZON_CONVERSATIONS
+    is_new = others_s + _HORIZON_S >= since_s or version["runs"] <= _MAX_CONVERSATIONS
     return bool(version["active_s"] >= since_s and is_new)
 
 
@@ -148,10 +148,11 @@ def _load(
 
     if target.reference:
         return load(target.reference)
-    if settings.reference and (pinned := load(settings.reference)):
-        return pinned
     is_declared = target.candidate in settings.candidates
-    loaded = load(_version_before(tables, version, is_declared))
+    before = _version_before(tables, version, is_declared)
+    if (before or is_declared) and (pinned := load(settings.reference)):
+        return pinned
+    loaded = load(before)
     # A fix for a broken release must be as good as the last release that worked.
     for _ in range(_MAX_BROKEN_PREDECESSORS):
         if loaded is None or not _was_broken_before(loaded[1]):

@@ -48,7 +48,8 @@ def judge_canary(comparison: Comparison, target: GateTarget, version: str) -> Ga
     """Return the verdict on the live traffic of `version`, which the candidate ships as."""
     traffic, is_canary, tests = comparison.traffic, comparison.is_canary, comparison.tests
     name = version if version == target.candidate else f"{version} ({target.candidate})"
-    reference = wording.reference_name(target)
+    reference = "the unversioned agent" if target.reference == "unversioned" else target.reference
+    assert reference is not None
     total, settled = int(is_canary.sum()), int((is_canary & comparison.settled).sum())
     compared = int((is_canary & (comparison.matching.groups >= 0)).sum())
     is_side_by_side = 2 * comparison.matching.side_by_side > compared
