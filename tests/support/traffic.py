@@ -24,7 +24,7 @@ def metered(transcript, start_s, chance):
     return {**transcript, "messages": messages}
 
 
-def add_shadows(workspace, runs, differing):
+def add_shadows(workspace, runs, differing, definition="first"):
     """Step-mode shadows of these rows of `runs`.
 
     `differing` names each candidate, with the share of its steps that take the decision of another
@@ -49,7 +49,7 @@ def add_shadows(workspace, runs, differing):
             run_id=run.run_id,
             step_id=step.step_id,
             candidate=candidate,
-            definition="first",
+            definition=definition,
             worker="test",
             result="failed" if has_failed else "answered",
             reason=chance.choice(["HTTP 500", "timed out"]) if has_failed else None,

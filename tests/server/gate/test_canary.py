@@ -8,9 +8,13 @@ from starlette.testclient import TestClient
 from shadowloop.server.alerts.rules.canary import canary
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.gate.query import read_gate
+from shadowloop.server.gate.results import GateTarget
+from shadowloop.server.gate.rollout.pairs import PairFilter
+from shadowloop.server.gate.rollout.summary import read_rollout
 from shadowloop.server.web.gate_routes import gate_routes
 from tests.support import otlp
 from tests.support.chats import transcript
+from tests.support.traffic import add_shadows
 
 _NUMBERS = count(1)
 
@@ -24,9 +28,12 @@ def serve(workspace, versions, failing=(), conversation=None):
         if version in failing:
             fields["status"] = {"code": 2, "message": "KeyError: 'a secret'"}
         agent = otlp.agent(version=version, conversation=conversation and conversation(position))
+        history = [otlp.text("user", "hi"), otlp.text("assistant", "hello")] if conversation else []
+        reply = otlp.chat([*history, otlp.text("user", "help")], otlp.asks("refund", {}))
         spans += [
+            otlp.span(3, 1, number, number + 0.1, reply, trace=fields["trace"]),
             otlp.span(1, 0, number, number + 0.5, agent, **fields),
-            otlp.span(2, 1, number, number + 0.2, otlp.tool("refund", {}), **fields),
+            otlp.span(2, 1, number + 0.1, number + 0.2, otlp.tool("refund", {}), **fields),
         ]
     workspace.add_spans(*spans)
 
@@ -99,6 +106,23 @@ def test_an_earlier_promotion_starts_the_canary_but_does_not_pass_it(workspace):
     assert verdicts() == ["promote", "promote", "hold"]
     serve(workspace, ["v1", "v1", "v2"] * 3)
     assert verdicts() == ["promote", "hold", "hold"]
+
+
+def test_an_edited_candidate_is_judged_on_its_shadows_again(workspace):
+    def shadow(definition):
+        newest = "SELECT trace_id FROM runs WHERE version = 'v1' ORDER BY started_at DESC LIMIT 2"
+        add_shadows(workspace, workspace.dicts(newest), {"v2": 0}, definition)
+
+    serve(workspace, ["v1"] * 15)
+    shadow("first")
+    serve(workspace, ["v1", "v2"] * 12 + ["v1"] * 3, failing=["v2"])
+    rollout = read_rollout(
+        workspace.warehouse, GateTarget(agent="support", candidate="v2"), PairFilter(), 1
+    )
+    shadow("second")
+
+    assert (rollout.ruling.verdict, rollout.before_canary.verdict) == ("reject", "hold")
+    assert gate(workspace, "v2").subject.definition == "second"
 
 
 @pytest.mark.parametrize("kind", [{"model": "m"}, {"url": "http://localhost:1"}])

@@ -103,6 +103,8 @@ def test_each_harm_breaks_its_own_limit(column, limit):
         ("---------0", "-----00000", "reject"),
         ("----------", "1111111000", "promote"),  # labelling began with the canary
         ("1---------", "0---------", "reject"),  # few labels
+        ("1---------", "1---------", "promote"),
+        ("1---------", "----------", "hold"),
         ("1111111111", "----------", "hold"),  # labels are yet to come
     ],
 )

@@ -176,7 +176,7 @@ def shadow(
     if toml:
         log.info("\nTo keep this candidate, add this to shadowloop.toml:\n\n%s\n", toml)
     if not is_control:
-        result = read_gate(stored, agent_name, name)
+        result = read_gate(stored, agent_name, name, stage="shadow")
         if markdown:
             print(verdict_markdown(result), end="")
         else:

@@ -32,6 +32,7 @@ _OWN_RATE_SHARE = 0.75
 _MAX_FAILING = 0.75
 """The share of failures that is too high even if there is nothing to compare it with."""
 _MIN_FAILED_RUNS, _MIN_FAILED_RUNS_UNCOMPARED = 10, 25
+_ENOUGH_SPARSE_LABELS = 20
 _MIN_CONCURRENT = 3
 _RECENT_CONVERSATIONS = 200
 _MIN_RETURNED = 10
@@ -203,9 +204,12 @@ class Comparison:
             differences = _differences(self.matching, reported)
             if not betting.was_ever_above(differences, -1, 0, alpha):
                 status = "undecided"
-        elif status == "undecided" and is_labelled[~is_canary].mean() < 0.5 and not test.is_over:
-            # So few labels would take very long, and can only hold the verdict or reject.
-            return self._rate(SUCCESS, reported, limit)
+        elif status == "undecided" and not test.is_over:
+            usual = is_labelled[~is_canary].mean()
+            awaited = min(int(usual * is_canary.sum() / 2), _ENOUGH_SPARSE_LABELS)
+            if usual < 0.5 and is_labelled[is_canary].sum() >= awaited:
+                # So few labels would take very long, and can only hold the verdict or reject.
+                return self._rate(SUCCESS, reported, limit)
         return replace(test, result=replace(test.result, status=status))
 
     def _every_run(self) -> CanaryTest | None:

@@ -7,7 +7,7 @@ WITH parts AS (
         version = $canary AS is_canary,
         min(began_s) AS began_s,
         any_value(can_continue) AS can_continue,
-        count(*) OVER (PARTITION BY trial_id) > 1 AS is_shared
+        count(DISTINCT version) OVER (PARTITION BY any_value(conversation_key)) > 1 AS is_shared
     FROM live
     WHERE version IN ($canary, $reference)
     GROUP BY trial_id, version

@@ -21,7 +21,10 @@ members AS (
         may_be_live,
         can_continue,
         is_repeated,
-        attempts.case_id <> coalesce(conversation_id, run_id) AS is_named,
+        -- An import can name a case by its conversation's id.
+        attempts.case_id <> coalesce(conversation_id, run_id)
+            OR (is_repeated AND sender IS NULL) AS is_named,
+        conversation_key,
         epoch(least(started_at, received_at)) AS began_s
     FROM attempts
     JOIN stored.trial_runs USING (trial_id)
@@ -32,6 +35,6 @@ members AS (
 tested AS (
     SELECT version FROM members WHERE is_named GROUP BY version HAVING avg(is_repeated::INT) >= 0.5
 )
-SELECT trial_id, run_id, version, can_continue, began_s
+SELECT trial_id, conversation_key, run_id, version, can_continue, began_s
 FROM members
 WHERE may_be_live AND NOT (is_named AND version IN (FROM tested))
