@@ -35,7 +35,7 @@ def traffic(began_s, is_canary, **columns):
     """Return healthy conversations of one run each, but for `columns`."""
     given = {
         **dict.fromkeys(("can_continue", "is_shared", "unfinished", "errors", "trips"), 0),
-        **dict.fromkeys(("assertions", "handoffs", "tool_errors"), 0),
+        **dict.fromkeys(("assertions", "handoffs", "tool_errors", "refusals"), 0),
         **dict.fromkeys(("runs", "steps", "duration_s", "cost_usd"), 1),
         "success": np.nan,
         "began_s": began_s,

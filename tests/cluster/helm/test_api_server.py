@@ -47,7 +47,7 @@ OPERATORS = {
     },
     ("monitoring.coreos.com/v1", "PrometheusRule"): {"groups": [{"name": str, "rules": [RULE]}]},
     ("argoproj.io/v1alpha1", "AnalysisTemplate"): {
-        "args": [{"name": str, "valueFrom": {"secretKeyRef": KEY}}],
+        "args": [{"name": str, "value": str, "valueFrom": {"secretKeyRef": KEY}}],
         "metrics": [METRIC],
     },
     ("flagger.app/v1beta1", "Canary"): {

@@ -63,7 +63,7 @@ def test_a_bad_canary_is_rolled_back_and_stays_rejected(workspace):
     assert result.summary.startswith(
         "Roll back mini. v2 (mini) ended in an error in 30 of 30 live conversations, most often "
     )
-    assert "refund" in result.summary
+    assert "with KeyError after an error of refund" in result.summary
     assert "secret" not in json.dumps(result.as_json(), allow_nan=False)
     assert (rule.severity, signal.labels) == ("critical", {"version": "v2"})
     assert not list(canary(workspace.warehouse, "support", rule, now_s + 7200))

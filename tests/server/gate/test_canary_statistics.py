@@ -83,6 +83,7 @@ def test_a_healthy_canary_is_promoted_once_200_conversations_have_settled():
         ("trips", "added_trips"),
         ("assertions", "added_assertion_failures"),
         ("handoffs", "more_handoffs"),
+        ("refusals", "added_refusals"),
         ("tool_errors", "added_tool_errors"),
         ("cost_usd", "cost"),
         ("duration_s", "latency"),

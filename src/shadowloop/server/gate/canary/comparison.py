@@ -22,10 +22,10 @@ from shadowloop.server.stats.matching import Flags, Matching, chance_of_streak, 
 EVERY_RUN = "failed_runs"
 TOOL_ERRORS = "added_tool_errors"
 
-# Any test can reject, so they share one alpha. These two get a quarter each, and the seven others
-# and the test of failing every run get a sixteenth.
+# Any test can reject, so they share one alpha. These two get a quarter each, and the nine others
+# share the rest.
 _MAIN_LIMITS = (SUCCESS, "added_failures")
-_MAIN_SHARE, _OTHER_SHARE = 1 / 4, 1 / 16
+_MAIN_SHARE, _OTHER_SHARE = 1 / 4, 1 / 18
 _OWN_RATE_SHARE = 0.75
 """The share of a promotion's alpha for showing that the canary's own rate is under the limit."""
 
@@ -113,6 +113,7 @@ class Comparison:
                 traffic["assertions"],
                 limits.max_added_assertion_failures,
             ),
+            ("added_refusals", traffic["refusals"], limits.promote_below),
             (TOOL_ERRORS, traffic["tool_errors"], limits.reject_above),
         )
         if limits.max_success_loss is not None:

@@ -16,7 +16,7 @@ from shadowloop.server.stats.matching import MAX_PARTNERS
 
 _SQL = Queries("shadowloop.server.gate.canary")
 _TABLES = (
-    *("runs", "trial_runs", "conversations", "steps", "tool_calls", "findings"),
+    *("runs", "trial_runs", "conversations", "tool_calls", "findings"),
     "pair_summaries",
 )
 

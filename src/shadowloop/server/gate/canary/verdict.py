@@ -31,6 +31,7 @@ _HARMS = {
     "added_failures": ("ended in an error", _CAUSES),
     "added_trips": ("tripped a breaker", {"trip": "{}"}),
     "added_assertion_failures": ("broke an assertion", {"assertion": "{}"}),
+    "added_refusals": ("refused or gave an empty reply", {}),
     TOOL_ERRORS: ("had a tool call fail", {"failed_tool": "{}"}),
     "more_handoffs": ("handed off", {"handoff": "by {}"}),
     "fewer_handoffs": ("did not hand off", {}),
@@ -131,13 +132,13 @@ def _finding(test: CanaryTest, comparison: Comparison, name: str, reference: str
         return f"{(test.values * sizes)[rows].sum():,.0f} of {sizes[rows].sum():,.0f}"
 
     action, causes = _HARMS[limit]
-    named = (
-        f", most often {phrase.format(wording.name_of(cause))}"
+    named = " ".join(
+        phrase.format(wording.name_of(cause))
         for column, phrase in causes.items()
         if (cause := traffic.commonest(column, own & (test.values > 0)))
     )
     unit = "runs" if traffic.is_interleaved else "conversations"
-    harm = f"{name} {action} in {count(own)} live {unit}{next(named, '')}"
+    harm = f"{name} {action} in {count(own)} live {unit}{named and f', most often {named}'}"
     if limit == SUCCESS and np.isnan(traffic["success"][~comparison.is_canary]).all():
         return f"{harm}; {reference} has no labels."
     if limit == SUCCESS and comparison.lacks_comparable_labels:

@@ -52,13 +52,6 @@ calls AS (
     WHERE failed OR effect = 'handoff'
     GROUP BY run_id
 ),
--- Only an error's type is taken, since its message may quote the conversation.
-errors AS (
-    SELECT run_id, nullif(regexp_extract(arg_max(error, step), '^([\w.]+)(:|$)', 1), '') AS error
-    FROM stored.steps SEMI JOIN members USING (run_id)
-    WHERE error IS NOT NULL
-    GROUP BY run_id
-),
 found AS (
     SELECT
         run_id,
@@ -86,7 +79,9 @@ totals AS (
         CASE WHEN bool_and(cost_usd IS NOT NULL OR steps = 0) THEN exact_sum(cost_usd) END AS cost_usd,
         exact_avg(duration_s) AS duration_s,
         avg(greatest(steps, 1)) AS steps,
-        min(errors.error) AS error,
+        -- The marks are those of pipeline/run_marks.py. They name an error's class, not its text.
+        count(*) FILTER (list_has_any(marks, ['refusal', 'empty'])) AS refusals,
+        min([split_part(mark, ':', 2) FOR mark IN marks IF mark LIKE 'raised:_%:run'][1]) AS error,
         min(failed_tool) AS failed_tool,
         min(trip) AS trip,
         min(assertion) AS assertion,
@@ -94,7 +89,6 @@ totals AS (
     FROM members
     JOIN stored.runs USING (run_id)
     LEFT JOIN calls USING (run_id)
-    LEFT JOIN errors USING (run_id)
     LEFT JOIN found USING (run_id)
     GROUP BY ALL
 )
