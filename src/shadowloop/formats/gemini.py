@@ -306,6 +306,8 @@ def _parse_tools(raw: object, extras: Json) -> Iterator[Json]:
         if result := parse_schema(function["response"]) if "response" in function else result:
             extras.setdefault(_RESULT_SCHEMAS, {})[str(function.get("name"))] = result
         described = {name: function.get(name) for name in ("name", "description")}
+        if "annotations" in function:
+            described["annotations"] = function["annotations"]
         yield {"type": "function", **described, "parameters": schema}
     if any("parameters" in function for function in declarations) and not any(
         "parametersJsonSchema" in function for function in declarations

@@ -72,6 +72,7 @@ def test_a_name_in_any_style_tells_the_effect(names, expected):
         ("order_status", "Get the status of an order.", "read"),
         ("allow_app_level", "Gives an app a level of access.", "write"),
         ("taxi", "Find a taxi for the customer.", "write"),
+        ("query_lake", "Query the data lake.", "write"),
         ("query", "Query the Postgres database.", "write"),
         ("transfer_to_billing", "Hand off to the billing desk.", "handoff"),
         ("transfer_to_agent", "Transfers funds to an estate agent.", "write"),
@@ -84,6 +85,8 @@ def test_a_description_confirms_or_overrules_a_name(name, description, expected)
 
 def test_annotations_make_a_read_only_where_nothing_speaks_against_them():
     assert effect("frobnicate", hint=True) == "read"
+    assert effect("run_report", "Runs a report. Add a filter to narrow it.", hint=True) == "read"
+    assert effect("get_refund", "Issues a refund.", hint=True) == "write"
     assert effect("get_order", hint=False) == "write"
     assert effect("delete_order", hint=True) == "write"
 
@@ -99,6 +102,7 @@ def test_calls_that_show_a_change_make_a_write():
     deleting = json.dumps({"q": "DELETE FROM orders"})
 
     assert effect_in_use(ToolCall(1, "search_rows", deleting)) == "write"
+    assert effect_in_use(ToolCall(1, "get_rows", '{"q": "SELECT a FROM b"}')) == "write"
     assert effect_in_use(ToolCall(1, "get_seat", "{}", "Seat reserved successfully")) == "write"
     assert effect_in_use(ToolCall(1, "get_seat", "{}", "The seat is reserved")) == "read"
 

@@ -47,6 +47,7 @@ _WRITING_SQL = re.compile(
     r"\s+(?:table|index|view|database)|mutation\s*[\w{(])",
     re.IGNORECASE,
 )
+_SELECT = re.compile(r"\s*select\s.{1,2000}?\sfrom\s", re.IGNORECASE | re.DOTALL)
 _DATABASE = re.compile(r"\b(?:sql\w*|\w+sql|postgres\w*|database|db|cypher|graphql)\b")
 _REPORT_OF_CHANGE = re.compile(r"successfully (\w+ed|sent)\b|\b(\w+ed|sent) successfully|^(\w+ed) ")
 _HANDS_OFF = re.compile(
@@ -84,8 +85,11 @@ def classify(tool: Tool) -> Classification:
         return Classification("write", "its MCP annotations say that it changes something")
 
     prefix = [word for part in namespaces for word in name_words(part)]
-    in_name = next(_changes_in_name([*prefix, *name], name), None)
-    in_description = next(_changes_in_description(sentences), None)
+    verbs = _ANY_WRITE
+    if True in tool.read_only_hints:  # Its author's word gives way only to a plain contradiction.
+        verbs, sentences = verbs - known.NEUTRAL_VERBS, sentences[:1]
+    in_name = next(_changes_in_name([*prefix, *name], name, verbs), None)
+    in_description = next(_changes_in_description(sentences, verbs), None)
     in_use = next(_changes_in_use(tool), None)
     if change := in_name or in_use or in_description:
         if True in tool.read_only_hints:
@@ -118,7 +122,9 @@ def _by_wording(tool: Tool, name: Sequence[str]) -> Classification:
         return unsure("a word of its name may mean a change")
     reading = known.READ_VERBS - {"is", "has", "can", "does"}
     if verb != "verify":  # A verification often sends a code, or marks an account.
-        reading |= {"query", "show", "check", "display"}
+        reading |= {"show", "check", "display"}
+    if names_information:  # Most languages for queries can also change data.
+        reading |= {"query"}
     if verb and _ANY_WRITE.isdisjoint(name[:at]):
         reading |= known.DESCRIBING_VERBS
     described = [_base(opening[0], reading) for opening in openings]
@@ -173,7 +179,9 @@ def _is_named_as_read(name: Sequence[str], at: int, names_information: bool) -> 
     return verb in known.READ_VERBS and (verb != "fetch" or "git" not in before)
 
 
-def _changes_in_name(whole: Sequence[str], name: Sequence[str]) -> Iterator[str]:
+def _changes_in_name(
+    whole: Sequence[str], name: Sequence[str], among: Collection[str]
+) -> Iterator[str]:
     verbs = [word for word in whole if word in known.WRITE_VERBS]
     verbs += [word for joint, word in pairwise(name) if joint in known.CONJUNCTIONS]
     own = [word for word in name if word not in known.SERVICES]
@@ -181,17 +189,19 @@ def _changes_in_name(whole: Sequence[str], name: Sequence[str]) -> Iterator[str]
     is_noun = any(_base(word, known.INFORMATION | _ANY_READ) for word in own[1:][-1:])
     if own and (not is_noun or own[0] in ("set", "update", "change", "run", "exec", "refresh")):
         verbs.append(own[0])
-    yield from (f'its name has the verb "{verb}"' for verb in verbs if verb in _ANY_WRITE)
+    yield from (f'its name has the verb "{verb}"' for verb in verbs if verb in among)
     for verb, word in pairwise(name):
         if verb in ("check", "get", "show") and word in known.PARTICLES:
             yield f'its name has the verb "{verb} {word}"'
 
 
-def _changes_in_description(sentences: Sequence[Sequence[str]]) -> Iterator[str]:
+def _changes_in_description(
+    sentences: Sequence[Sequence[str]], among: Collection[str]
+) -> Iterator[str]:
     for words in sentences:
         is_passive = not {"is", "are", "be"}.isdisjoint(words)
         for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
-            verb = _base(word, _ANY_WRITE)
+            verb = _base(word, among)
             if before not in _LEADS_TO_VERB and before:
                 continue
             if _base(word, ["check"]) and after in ("in", "out", "off") and not before:
@@ -246,6 +256,8 @@ def _doubts(tool: Tool, name: Sequence[str]) -> Iterator[str]:
         is_switch = words[:1] in [("mark",), ("confirm",), ("auto",)] or words == ("dry", "run")
         if is_switch or "idempotency" in words or known.WRITE_VERBS.intersection(words[:1]):
             yield "one of its arguments suggests that it can change something"
+    if any(_SELECT.match(value) for _, value in _text_values(tool)):
+        yield "it takes SQL, which could change something"
     about = " ".join([*name, *tool.descriptions]).lower()
     is_query = {"query", "sql"} & set(name) and _DATABASE.search(about)
     if is_query and not re.search(r"read.only|only select|\bselect quer", about):

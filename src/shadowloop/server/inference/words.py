@@ -49,6 +49,12 @@ WRITE_VERBS_OR_NOUNS = _words("""
 MOSTLY_VERBS = _words("acquire book buy charge fix lock refund set sync update")
 """Those of them that are taken for verbs after "and", even where no article follows."""
 
+NEUTRAL_VERBS = _words("""
+    ask build call capture download exec execute export generate load make open print pull request
+    resolve run select take
+""")
+"""Verbs of change that a read can have too, as in `run_report` and `take_screenshot`."""
+
 ACQUIRED = _words("""
     access advance approval authorization cash certificate code compensation consent coupon credit
     discount extension help insurance key lease link loan lock money otp payout permission
