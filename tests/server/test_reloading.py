@@ -226,6 +226,8 @@ def test_serve_follows_edits_and_keeps_the_calls_in_flight(workspace, models, mo
 
         pairs = "SELECT reference_run_id AS reference, candidate_run_id AS candidate, step FROM comparisons WHERE candidate = 'new'"
         [pair] = workspace.dicts(pairs)
+        del client.headers["Authorization"]
+        client.post("/sign-in", data={"token": TOKEN})
         client.post(
             "/api/v1/compare/review", json={**pair, "verdict": "both_fine"}
         ).raise_for_status()

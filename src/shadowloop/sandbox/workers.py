@@ -164,7 +164,10 @@ class _Worker:
             candidate.code
             and code_digest(candidate.folder, candidate.entry or "") != candidate.code
         ):
-            raise InputError("the entry's code has changed; start again to test the new code")
+            raise InputError(
+                "the entry's code has changed; `serve` tests the new code once it loads, and any "
+                "other command must be run again"
+            )
         worker = cls(options)
         try:
             await worker._connect(candidate)

@@ -60,7 +60,7 @@ def assembly_task(warehouse: Warehouse, commits: CommitSignal, spared_key: str) 
     It holds the assembler's lock for as long as it can, so that other processes only read.
     `spared_key` names tables that are still read, however long they have lain unchanged.
     """
-    # After an edit, readers that assemble for themselves would otherwise keep taking the lock first.
+    # After an edit, readers that assemble for themselves would keep taking the lock first.
     is_contested = spared_key != warehouse.key and not warehouse.store.backend.is_shared
     return LeaderTask(
         warehouse.store,
