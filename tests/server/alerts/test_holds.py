@@ -16,6 +16,7 @@ hook = { kind = "webhook", url = "http://127.0.0.1:1" }
 manager = { kind = "alertmanager", url = "http://127.0.0.1:1", rules = ["error_rate"] }
 """
 RULES = ("refusals", "call_errors", "error_rate")
+EVALUATED = (*RULES, "reply_length", "drift")
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def tick(workspace, monkeypatch):
     def tick(minute, *firing):
         now, settings = start + timedelta(minutes=minute), workspace.warehouse.config.alerts
         signals = {rule: [Signal(rule=rule, agent="shop", summary="bad")] for rule in firing}
-        checks = {rule: lambda _, rule=rule: signals.get(rule, []) for rule in RULES}
+        checks = {rule: lambda _, rule=rule: signals.get(rule, []) for rule in EVALUATED}
         evaluate(workspace.warehouse, RuleGroup(checks, 1, 1), now)
         sent.clear()
         for name in settings.channels:
@@ -71,6 +72,12 @@ def test_a_covered_alert_is_sent_only_if_it_outlasts_its_cover(tick):
     tick(2, "call_errors")
     assert "hook call_errors firing" not in tick(4, "call_errors")
     assert tick(65, "call_errors") == ["hook call_errors firing"]
+
+
+def test_a_change_of_length_covers_a_harmless_drift_and_no_harm(tick):
+    assert tick(0, "reply_length") == ["hook reply_length firing"]
+    assert tick(1, "reply_length", "drift") == []
+    assert tick(2, "reply_length", "drift", "refusals") == ["hook refusals firing"]
 
 
 def test_the_page_and_the_api_begin_and_end_a_silence(workspace, tick):

@@ -19,7 +19,10 @@ _COVERING = (
 )
 """The rules whose alerts cover others, the most harmful first."""
 
-_COVERED = (*_COVERING[1:], "drift", "reply_length", "tail_latency")
+_LESSER = ("reply_length", "tail_latency")
+"""These cover only a drift with no harm in it."""
+
+_COVERED = (*_COVERING[1:], *_LESSER, "drift")
 _SAME_CAUSE_WITHIN = timedelta(hours=1)
 _SAME_CAUSE_OF_DRIFT_WITHIN = timedelta(days=1)
 """Drift's longest window, which is how long it can take to notice."""
@@ -108,11 +111,13 @@ def _cover_of(alert: Alert, alerts: Sequence[Alert], now: datetime) -> Alert | N
     if alert.fired_at != now or alert.rule not in _COVERED:
         return None
     within = _SAME_CAUSE_OF_DRIFT_WITHIN if alert.rule == "drift" else _SAME_CAUSE_WITHIN
+    is_harmless = alert.rule == "drift" and not alert.labels
+    covering = (*_COVERING, *_LESSER) if is_harmless else _COVERING
     covers = (
         other
         for other in alerts
         if other.agent == alert.agent
-        and other.rule in _COVERING
+        and other.rule in covering
         and other.rule != alert.rule
         and other.state == "firing"
         and not (other.clear_since or other.covered_by)

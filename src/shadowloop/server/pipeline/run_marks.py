@@ -40,6 +40,10 @@ def error_kind(text: str | None) -> str:
     """Return the class that an error's text or traceback names, or "" if it names none."""
     if leading := _LEADING_CLASS.match((text or "")[:100]):
         return leading[1]
+    return _named_class(text)
+
+
+def _named_class(text: str | None) -> str:
     named: list[str] = _ERROR_CLASS.findall((text or "")[-_MAX_SEARCHED:])
     return named[-1] if named else ""
 
@@ -56,7 +60,8 @@ def _errors(run: Run) -> Iterator[tuple[str, str]]:
             has_class = (call.result_type or "").startswith(RAISED)
             name = (call.result_type or "").removeprefix(RAISED).rpartition(".")[2]
             is_class = has_class and name.isidentifier()
-            yield TOOL + call.tool, name if is_class else error_kind(call.result)
+            # A result may begin with a name that only looks like a class, such as a user's.
+            yield TOOL + call.tool, name if is_class else _named_class(call.result)
 
 
 def _reply(run: Run) -> tuple[tuple[str, ...], int | None]:
