@@ -78,7 +78,7 @@ FAULTS = {
     "A fifth of the replies are empty": {"empties": 0.2},
     "Replies are a fifth as long": {"reply_length": 60},
     "A version has a new error in 5% of runs": {"new_errors": 0.05},
-    "Trips rise from 1% to 50%": {"findings": 0.5},
+    "Findings rise from 1% to 50%": {"findings": 0.5},
 }
 
 
