@@ -88,7 +88,7 @@ def parse_tool(tool: _Part) -> dict[str, Any]:
         "name": tool.get("name"),
         "description": tool.get("description"),
         "parameters": fields(schema).get("jsonSchema", schema),
-        "annotations": tool.get("annotations"),
+        **({"annotations": tool["annotations"]} if tool.get("annotations") else {}),
     }
 
 
