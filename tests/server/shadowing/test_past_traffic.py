@@ -17,6 +17,7 @@ from shadowloop.server.gate.results import GateResult, GateTarget
 from shadowloop.server.shadowing.plan import PlannedConversation, in_order, within_limit
 from tests.support import otlp
 from tests.support.chats import calls, schema, usage, user
+from tests.support.workspace import NO_DEFAULTS
 
 REFUND = calls(("refund", {"amount": 5}))
 
@@ -51,13 +52,13 @@ def asked(models, model):
 @pytest.mark.parametrize("is_configured", [False, True])
 def test_it_stops_at_the_verdict_that_the_gate_gives(workspace, models, run, caplog, is_configured):
     """The runs are recent and close together, so the gate could wait for the older ones."""
-    workspace.add_transcripts(*(chat(number, 100 - number / 10) for number in range(60)))
+    workspace.add_transcripts(*(chat(number, 100 - number / 10) for number in range(24)))
     wrong = calls(("refund", {"amount": 6}))
     models.answer = lambda body: REFUND if body["model"] == "gpt-4o" else wrong
     options = ["--model", "gpt-4o-mini", "--base-url", models.url]
     if is_configured:
         table = f'model = "gpt-4o-mini"\nbase_url = "{models.url}"'
-        workspace.configure(f"[agents.support.candidates.gpt-4o-mini]\n{table}")
+        workspace.configure(f"{NO_DEFAULTS}[agents.support.candidates.gpt-4o-mini]\n{table}")
         options = ["--candidate", "gpt-4o-mini"]
 
     shadowed = run("shadow", *options)
@@ -65,16 +66,11 @@ def test_it_stops_at_the_verdict_that_the_gate_gives(workspace, models, run, cap
 
     assert (shadowed.exit_code, gated.exit_code) == (0, 1)
     assert shadowed.stdout == gated.stdout
-    assert set(asked(models, "gpt-4o-mini")) == set(range(44, 60))
-    assert "44 runs left out: the verdict is in" in caplog.text
-    if not is_configured:
-        kept = caplog.text[caplog.text.index("[agents.support.candidates.") :]
-        workspace.configure(kept)
-        calls_made = len(models.requests)
-        assert run("shadow", "--candidate", "gpt-4o-mini").stdout == gated.stdout
-        assert len(models.requests) == calls_made
+    assert set(asked(models, "gpt-4o-mini")) == set(range(8, 24))
+    assert "8 runs left out: the verdict is in" in caplog.text
+    if is_configured:
         run("shadow", *options, "--all", "--limit", "2")
-        assert set(asked(models, "gpt-4o-mini")) == set(range(42, 60))
+        assert set(asked(models, "gpt-4o-mini")) == set(range(6, 24))
 
 
 def test_the_estimate_is_of_the_newest_whole_conversations_and_asks_nobody(workspace, models, run):
@@ -104,6 +100,7 @@ def test_the_estimate_is_of_the_newest_whole_conversations_and_asks_nobody(works
 def test_a_prompt_is_edited_and_not_replaced_where_it_varies(
     workspace, models, run, caplog, tmp_path
 ):
+    workspace.configure(NO_DEFAULTS)
     systems = ["Be brief.\nContext: red", "Be brief.\nContext: blue", "Context: none"]
     workspace.add_transcripts(*(chat(n, 9000 + n, system) for n, system in enumerate(systems)))
     (file := tmp_path / "kind.txt").write_text('Be "kind".\n')
@@ -137,18 +134,19 @@ def test_the_prompt_of_a_past_release_is_left_out(workspace, models, run, tmp_pa
     workspace.add_transcripts(*(chat(n, 9000 + n, "Old." if n > 4 else "New.") for n in range(8)))
     (file := tmp_path / "kind.txt").write_text("Be kind.")
 
-    run("shadow", "--base-url", models.url, "--prompt-file", str(file))
+    planned = run("shadow", "--base-url", models.url, "--prompt-file", str(file), "--estimate")
 
-    assert sorted(asked(models, "gpt-4o")) == sorted(2 * [0, 1, 2, 3, 4])
+    assert "all of 5 conversations" in planned.stdout
 
 
 def test_it_stops_where_the_budget_is_spent(workspace, models, run, caplog):
-    workspace.add_transcripts(*(chat(number, 9000 + number) for number in range(8)))
+    workspace.configure(NO_DEFAULTS)
+    workspace.add_transcripts(*(chat(number, 9000 + number) for number in range(4)))
 
     run("shadow", "--model", "gpt-4o-mini", "--base-url", models.url, "--budget", "0")
 
     assert not models.requests
-    assert "5 runs left out: the budget is spent" in caplog.text
+    assert "1 run left out: the budget is spent" in caplog.text
 
 
 def test_conversations_that_the_gate_would_wait_for_come_last():

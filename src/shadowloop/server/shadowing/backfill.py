@@ -159,7 +159,7 @@ class _Judges:
     def _is_wanted(self, row: Row) -> bool:
         if (row["candidate"], row["definition"]) not in self._shadows:
             return False
-        run_id = row.get("recorded_run_id", row["run_id"])
+        run_id = row.get("recorded_run_id") or row["run_id"]
         if row["started_us"] >= self._since_us and len(self._run_ids) < self._max_runs:
             self._run_ids.add(run_id)
         return run_id in self._run_ids
