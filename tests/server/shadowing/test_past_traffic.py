@@ -58,7 +58,9 @@ def test_it_stops_at_the_verdict_that_the_gate_gives(workspace, models, run, cap
     options = ["--model", "gpt-4o-mini", "--base-url", models.url]
     if is_configured:
         table = f'model = "gpt-4o-mini"\nbase_url = "{models.url}"'
-        workspace.configure(f"{NO_DEFAULTS}[agents.support.candidates.gpt-4o-mini]\n{table}")
+        workspace.configure(
+            f"[agents.support]\njudge = false\n[agents.support.candidates.gpt-4o-mini]\n{table}"
+        )
         options = ["--candidate", "gpt-4o-mini"]
 
     shadowed = run("shadow", *options)
