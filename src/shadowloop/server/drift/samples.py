@@ -191,10 +191,9 @@ class Drift:
         """The shifts that count as drift."""
         return tuple(shift for shift in self.shifts if shift.drifted)
 
-    @property
-    def headlines(self) -> tuple[Shift, ...]:
-        """The shifts that a summary must name: every harm, and at least the first three."""
-        return self.moved[: max(sum(shift.is_harm for shift in self.moved), 3)]
+    def headlines(self, at_least: int) -> tuple[Shift, ...]:
+        """Return the first shifts for a summary, and more if it takes that to name every harm."""
+        return self.moved[: max(sum(shift.is_harm for shift in self.moved), at_least)]
 
     def as_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = orjson.loads(orjson.dumps(self, option=orjson.OPT_UTC_Z))

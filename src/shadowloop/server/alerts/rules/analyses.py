@@ -18,7 +18,7 @@ from shadowloop.server.drift.samples import Drift
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.pipeline.warehouse import Warehouse
 
-_MAX_SENTENCES = 6
+_MIN_SENTENCES, _MAX_SENTENCES = 3, 6
 _MAX_VERSIONS = 3
 
 _MEMORY_MB = 512
@@ -62,7 +62,7 @@ def drift(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) -> It
 
 def _drift_summary(result: Drift) -> str:
     """Return what moved. Every harm is named, if need be without its figures."""
-    shifts = result.headlines
+    shifts = result.headlines(_MIN_SENTENCES)
     parts = [shift.sentence.rstrip(".") for shift in shifts[:_MAX_SENTENCES]]
     if rest := shifts[_MAX_SENTENCES:]:
         names = dict.fromkeys(shift.subject or f"{shift.value} errors" for shift in rest)
