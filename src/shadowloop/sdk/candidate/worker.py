@@ -10,6 +10,7 @@ each. Every line then starts with the number of its turn and a space.
 
 import asyncio
 import contextvars
+import gc
 import inspect
 import os
 import pkgutil
@@ -74,8 +75,9 @@ def serve(channel: BinaryIO, folder: str, name: str, *, together: bool = False) 
     """Import the entry `name` from `folder`, and run turns until the channel closes."""
     process.interceptor = _ImportInterceptor()
     try:
-        prepare_libraries()
-        entry = _import_entry(folder, name)
+        with _collecting_rarely():
+            prepare_libraries()
+            entry = _import_entry(folder, name)
         if not callable(entry):
             raise TypeError(f"{name} is not a function")
     except BaseException as error:  # noqa: BLE001 (the user's module may raise anything)
@@ -203,6 +205,20 @@ class _ImportInterceptor(RefusingInterceptor):
         if invocation.definition is None or not invocation.definition.reads_with(invocation.passed):
             raise RuntimeError(f"{invocation.tool} was called outside a turn, and is not a read")
         return lambda result, error: None
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Keep the garbage collector from going through a framework's modules again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    ours = gc.get_threshold()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if gc.get_threshold() == ours:  # The entry's module may have set its own.
+            gc.set_threshold(*usual)
 
 
 def _import_entry(folder: str, name: str) -> Any:
