@@ -7,6 +7,7 @@ the model's API key.
 """
 
 import asyncio
+import gc
 import importlib
 import json
 import os
@@ -244,15 +245,21 @@ OPENINFERENCE = {
 }
 
 
+def package_of(name):
+    """Import an instrumentation's package, which patches nothing until it is asked to."""
+    if name in OPENINFERENCE:
+        return importlib.import_module(f"openinference.instrumentation.{OPENINFERENCE[name][0]}")
+    return importlib.import_module(INSTRUMENTORS.get(name, "logfire"))
+
+
 def instrument(name):
+    package = package_of(name)
     if name in INSTRUMENTORS:
-        importlib.import_module(INSTRUMENTORS[name]).OpenAIInstrumentor().instrument()
+        package.OpenAIInstrumentor().instrument()
     elif name in OPENINFERENCE:
-        module, instrumentor = OPENINFERENCE[name]
-        package = importlib.import_module(f"openinference.instrumentation.{module}")
-        getattr(package, instrumentor)().instrument()
+        getattr(package, OPENINFERENCE[name][1])().instrument()
     else:
-        getattr(sys.modules["logfire"], name.replace("logfire-", "instrument_"))()
+        getattr(package, name.replace("logfire-", "instrument_"))()
 
 
 def play(scenario):
@@ -284,6 +291,9 @@ def play_in_fork(scenario):
     family = scenario.split("+")[0].split("-")[0]
     for module in ["openai.resources", *AGENTS[family][1]]:
         importlib.import_module(module)
+    for name in scenario.split("+")[1:]:
+        package_of(name)
+    gc.freeze()  # A collection in the child would copy every page that it goes through.
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
@@ -29,16 +29,19 @@ def is_probe(body):
 
 
 class ModelServer:
-    """`answer` takes a request's body, and gives an OpenAI chat message (with usage) or `Raw`."""
+    """`answer` takes a request's body, and gives an OpenAI chat message (with usage) or `Raw`.
 
-    def __init__(self):
+    `keeps_alive` makes many calls cheaper, but an open connection then outlasts the server.
+    """
+
+    def __init__(self, *, keeps_alive=False):
         self.answer = lambda body: says("hello")
         self.named = lambda model: model  # the name in the reply, given that in the request
         self.after_event = lambda: None
         self.requests = []
         self.headers = []
         self.paths = []
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", 0), _KeepAliveHandler if keeps_alive else _Handler)
         self._server.models = self
         self.root = f"http://127.0.0.1:{self._server.server_port}"
         self.url = f"{self.root}/v1"
@@ -80,8 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, body, answer):
         if isinstance(answer, Raw):
-            self._start(answer.status, "application/json", answer.headers)
-            self.wfile.write(answer.body)
+            self._send_whole(answer)
             return
         write, events = _FORMATS[self.path.partition("?")[0].rpartition("/")[2]]
         is_chat = write is completion
@@ -89,6 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not body.get("stream"):
             self._reply(body, Raw(200, json.dumps(whole).encode()))
             return
+        self.close_connection = True  # That is how a stream ends.
         self._start(200, "text/event-stream", {})
         for event in events(whole):
             name = "" if is_chat else f"event: {event['type']}\n"
@@ -96,6 +99,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.models.after_event()
         if is_chat:
             self.wfile.write(b"data: [DONE]\n\n")
+
+    def _send_whole(self, answer):
+        self._start(answer.status, "application/json", answer.headers)
+        self.wfile.write(answer.body)
 
     def _start(self, status, content_type, headers):
         self.send_response(status)
@@ -105,6 +112,20 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class _KeepAliveHandler(_Handler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    wbufsize = -1  # An answer is sent in one piece, so this is not for a stream that must trickle.
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def _send_whole(self, answer):
+        length = {"content-length": len(answer.body)}
+        super()._send_whole(replace(answer, headers=answer.headers | length))
 
 
 def _pieces(text):

@@ -117,6 +117,7 @@ def run_script(workspace, models, script, argument):
 
 _NOTE_SCOPES = """
 import os
+import tests  # for its settings of the garbage collector
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 

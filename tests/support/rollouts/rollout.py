@@ -129,7 +129,7 @@ def readings_so_far(warehouse, target, *, after=0):
 @contextmanager
 def _started(scenario, workspace):
     with (
-        ModelServer() as server,
+        ModelServer(keeps_alive=True) as server,
         Recording(workspace) as recording,
         patch.dict(os.environ, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="test-key"),
     ):

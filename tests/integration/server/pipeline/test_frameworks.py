@@ -153,7 +153,9 @@ def played(tmp_path_factory):
     env = {name: value for name, value in os.environ.items() if not name.startswith(outside)}
     with ModelServer() as models:
         models.answer = answer
-        with Serve(workspace.store.root, "--config", workspace.config_file, env=env) as serve:
+        # The role `web` would evaluate the alerts of forty agents all the while.
+        options = "--config", workspace.config_file, "--role", "ingest,assemble"
+        with Serve(workspace.store.root, *options, env=env) as serve:
             settings = {
                 "OPENAI_BASE_URL": models.url,
                 "OTEL_EXPORTER_OTLP_ENDPOINT": serve.url,
