@@ -1,5 +1,6 @@
 import time
 import tomllib
+from contextlib import nullcontext
 from datetime import UTC, datetime
 
 import pytest
@@ -70,9 +71,47 @@ def test_it_stops_at_the_verdict_that_the_gate_gives(workspace, models, run, cap
     assert shadowed.stdout == gated.stdout
     assert set(asked(models, "gpt-4o-mini")) == set(range(8, 24))
     assert "8 runs left out: the verdict is in" in caplog.text
-    if is_configured:
-        run("shadow", *options, "--all", "--limit", "2")
-        assert set(asked(models, "gpt-4o-mini")) == set(range(6, 24))
+    run("shadow", "--candidate", "gpt-4o-mini", "--all", "--limit", "2")
+    assert set(asked(models, "gpt-4o-mini")) == set(range(6, 24))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--append", "Use sk-proj-4fT9xQ2mLr8ZpW3vKb7NcY1dHs6JgE5a."], "may hold a secret"),
+        (["--append", "Smile.", "--api-key-env", "OWN_KEY"], "give --api-key-env again"),
+    ],
+)
+def test_the_store_keeps_no_secret_and_chooses_no_key(
+    workspace, models, run, monkeypatch, options, message
+):
+    monkeypatch.setenv("OWN_KEY", "key")
+    workspace.add_transcripts(chat(1, 9000))
+    run("shadow", "--candidate", "new", "--base-url", models.url, "--budget", "0", *options)
+
+    with pytest.raises(InputError, match=message):
+        run("shadow", "--candidate", "new")
+
+
+def test_the_control_is_asked_only_where_a_candidate_is(workspace, models, run):
+    workspace.add_transcripts(chat(0, 9000), chat(1, 9001, "Be long."))
+
+    run("shadow", "--base-url", models.url, "--replace", "brief", "--with", "kind")
+    assert asked(models, "gpt-4o") == [0, 0]
+    run("shadow", "--base-url", models.url, "--model", "gpt-4o-mini")
+    assert asked(models, "gpt-4o") == [0, 0, 1]
+
+
+@pytest.mark.parametrize("characters", [8, 8000])
+def test_the_estimate_measures_replies_that_have_no_usage(workspace, models, run, characters):
+    workspace.configure(f"{NO_DEFAULTS}[prices.own]\ninput = 0\noutput = 1e6")
+    reply = {"role": "assistant", "content": "abc " * (characters // 4)}
+    workspace.add_transcripts({"agent": "support", "messages": [user("hi"), reply]})
+
+    printed = run("shadow", "--model", "own", "--base-url", models.url, "--estimate").stdout
+
+    usd = float(printed.partition("own: $")[2].split()[0].replace(",", ""))
+    assert usd == pytest.approx(characters / 4, abs=5)
 
 
 def test_the_estimate_is_of_the_newest_whole_conversations_and_asks_nobody(workspace, models, run):
@@ -132,13 +171,23 @@ def test_a_prompt_is_edited_and_not_replaced_where_it_varies(
     ]
 
 
-def test_the_prompt_of_a_past_release_is_left_out(workspace, models, run, tmp_path):
-    workspace.add_transcripts(*(chat(n, 9000 + n, "Old." if n > 4 else "New.") for n in range(8)))
+@pytest.mark.parametrize(
+    ("new", "is_release"),
+    [
+        ("Today is Monday. Answer in whole sentences, and never guess.", True),
+        ("Today is Monday.", False),
+    ],
+)
+def test_a_period_leaves_out_a_past_release_but_hides_no_date(
+    workspace, models, run, tmp_path, new, is_release
+):
+    old = (chat(n, 90_000 + n, "Today is Sunday.") for n in range(5, 8))
+    workspace.add_transcripts(*old, *(chat(n, 9000 + n, new) for n in range(5)))
     (file := tmp_path / "kind.txt").write_text("Be kind.")
+    command = ["shadow", "--base-url", models.url, "--prompt-file", str(file), "--estimate"]
 
-    planned = run("shadow", "--base-url", models.url, "--prompt-file", str(file), "--estimate")
-
-    assert "all of 5 conversations" in planned.stdout
+    with nullcontext() if is_release else pytest.raises(InputError, match="prompts vary"):
+        assert "all of 5 conversations" in run(*command, "--since", "1d").stdout
 
 
 def test_it_stops_where_the_budget_is_spent(workspace, models, run, caplog):

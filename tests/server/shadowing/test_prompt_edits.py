@@ -14,13 +14,13 @@ from shadowloop.server.candidates.prompt_variation import (
 )
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.facts.suites import Suite, SuiteCase
-from shadowloop.server.replay.runners import check_against_suite
-from shadowloop.server.shadowing.experiments import candidates_of
+from shadowloop.server.replay.runners import check_against_suite, with_model
+from shadowloop.server.shadowing.experiments import experiments_of
 from shadowloop.server.shadowing.jobs import exclusive_committer
 from shadowloop.server.shadowing.worker import ShadowWorker
 from tests.support.chats import says, user
-from tests.support.workspace import NO_DEFAULTS
 
+REWORDED = "Answer in whole sentences, and never guess a price."
 EDITS = {"replace_in_prompt": [{"old": "brief", "new": "kind"}], "append_to_prompt": "Smile."}
 
 
@@ -60,13 +60,14 @@ def test_only_what_changes_the_answers_changes_a_definition():
         (["Today is 2026-03-02."] * 120 + ["Today is 2026-03-01."] * 5, True),
         (["It is Monday, March 2nd, 2026."] * 120 + ["It is Sunday, March 1st, 2026."], True),
         (["Heute ist der 2. Oktober 2026"] * 120 + ["Heute ist der 1. Oktober 2026"], True),
-        (["Refund in 60 days."] * 20 + ["Refund in 30 days."] * 20, False),
-        (["Fixed"] * 100 + [f"Context {n}" for n in range(20)], False),
+        (["For Ann"] * 120 + ["For Bob"] * 120, True),
+        ([REWORDED] * 20 + ["Be brief."] * 20, True),
+        ([REWORDED] * 100 + [f"Context {n}" for n in range(20)], False),
         (["No context found"] * 10 + [f"Context {n}" for n in range(20)], True),
         (["Router|Billing"] * 10, True),
-        (["B"] * 10 + ["B|A"] + ["A"] * 10, False),
+        ([REWORDED] * 100 + [f"{REWORDED}|A"] + ["A"] * 10, False),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_release_is_told_from_a_prompt_that_varies(newest_first, varies):
     conversations = [
@@ -77,27 +78,33 @@ def test_a_release_is_told_from_a_prompt_that_varies(newest_first, varies):
     assert isinstance(current_prompt(conversations), Variation) == varies
 
 
-def test_the_worker_of_serve_refuses_too_and_quotes_nobody(workspace, models, caplog):
+def test_a_small_change_is_a_release_once_it_has_lasted_for_a_month():
+    weekly = [ConversationPrompts((text,), -604_800.0 * n) for n, text in enumerate("BBBBBBA")]
+
+    assert current_prompt(weekly).text == "B"
+    assert isinstance(current_prompt(weekly[1:]), Variation)
+
+
+def test_serve_refuses_too_asks_no_control_and_quotes_nobody(workspace, models, caplog):
     table = f'model = "m"\nbase_url = "{models.url}"\nsystem_prompt = "x"'
-    workspace.configure(f"{NO_DEFAULTS}[agents.support.candidates.new]\n{table}")
+    workspace.configure(f"[agents.support.candidates.new]\n{table}")
     chats = (
-        [{"role": "system", "content": f"Help {name}"}, user("hi"), says("ok")]
+        [{"role": "system", "content": f"Help {name}"}, user("hi"), says("ok") | {"model": "r"}]
         for name in ("Ann", "Bob")
     )
     workspace.add_transcripts(*({"agent": "support", "messages": messages} for messages in chats))
-    [experiment] = candidates_of("support", workspace.warehouse.config)
+    experiments = experiments_of("support", workspace.warehouse.config, None)
 
     async def mirror(worker):
         await worker.start(await worker.find())
         await worker.finish()
 
     with exclusive_committer(workspace.store, "test", "busy") as committer:
-        asyncio.run(
-            mirror(ShadowWorker(workspace.warehouse, committer, experiment, ServedModels()))
-        )
+        for each in experiments:
+            asyncio.run(mirror(ShadowWorker(workspace.warehouse, committer, each, ServedModels())))
 
     assert not models.requests
-    assert workspace.rows("SELECT result FROM shadow_steps") == [("skipped",)] * 2
+    assert workspace.rows("SELECT result FROM shadow_steps") == [("skipped",)] * 4
     assert "line 1, column 6" in caplog.text
     assert "discard_varying_prompts = true" in caplog.text
     assert "Ann" not in caplog.text
@@ -108,7 +115,6 @@ def test_the_worker_of_serve_refuses_too_and_quotes_nobody(workspace, models, ca
     [
         ({"model": "m", "system_prompt": "x"}, "prompts vary"),
         ({"model": "m", **EDITS}, "not in the recorded system prompt"),
-        (EDITS, "needs a `model`"),
     ],
 )
 def test_replay_refuses_a_prompt_that_does_not_fit(table, message):
@@ -118,3 +124,12 @@ def test_replay_refuses_a_prompt_that_does_not_fit(table, message):
 
     with pytest.raises(InputError, match=message):
         check_against_suite("new", Candidate(**table), Suite("s", "support", tuple(cases)))
+
+
+def test_replay_asks_an_edited_prompt_of_the_recorded_model(workspace):
+    messages = [user("hi"), says("ok") | {"model": "gpt-4o"}]
+    workspace.add_transcripts({"agent": "support", "messages": messages})
+
+    assert with_model("new", Candidate(**EDITS), workspace.warehouse, "support").model == "gpt-4o"
+    with pytest.raises(InputError, match="needs a `model`"):
+        with_model("new", Candidate(**EDITS), workspace.warehouse, "other")

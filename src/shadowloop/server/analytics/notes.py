@@ -274,3 +274,11 @@ def _budget_uses(
         yield use(
             "the judge of assertions", rules, setting_path, [], charged, waiting_for("", "run")
         )
+
+
+def usual_model(warehouse: Warehouse, agent: str) -> str | None:
+    """Return the model that the reference's newest runs ask most, or None if none is recorded."""
+    found = with_tables(
+        warehouse, ["runs", "agents", "steps"], lambda db: rows(db, "reference_models", agent=agent)
+    )
+    return found[0]["model"] if found else None

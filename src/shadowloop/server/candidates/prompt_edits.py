@@ -39,6 +39,14 @@ def edit_prompt(prompt: Prompt, candidate: Candidate) -> Prompt:
     return _appended(prompt, candidate.append_to_prompt) if candidate.append_to_prompt else prompt
 
 
+def fits(prompt: Prompt | None, candidate: Candidate) -> bool:
+    """Return whether a prompt has all the texts that the candidate replaces."""
+    try:
+        return prompt is not None and bool(edit_prompt(prompt, candidate))
+    except TextNotFound:
+        return False
+
+
 def _replaced(message: Message, replacement: Replacement) -> Message:
     if message.role not in SYSTEM_ROLES:
         return message

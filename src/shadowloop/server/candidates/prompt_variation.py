@@ -4,9 +4,9 @@ What varies is usually retrieved context, a date or a user's name. A candidate w
 differently, and would be rejected for that and not for its own wording.
 """
 
+import difflib
 import itertools
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,20 +22,12 @@ KEEP_OR_DISCARD = (
 )
 
 SETTLED_CONVERSATIONS = 100
-"""After so many conversations with one prompt, it no longer matters what came before."""
+"""After so many conversations with a reworded prompt, it no longer matters what came before."""
 
 _MIN_RELEASE_CONVERSATIONS = 5
-_MAX_RECENT_RELEASES = 3
-_LONGEST_DATE_S = 32 * 86_400  # A prompt may name only the month.
+_LONGEST_VALUE_S = 32 * 86_400  # A prompt may name only the month.
+_MAX_VALUE_WORDS = 6
 _QUOTED = 40
-_DATE = re.compile(
-    r"\d{1,4}(?:[-/.\u5e74\u6708] ?\d{1,4}){2}|\d\d?:\d\d(?::\d\d)?|\d{4}-\d\d\b"
-    r"|\b\d\d?(?:st|nd|rd|th|\.)? (?:\w+ ){1,3}\d{4}"
-    r"|(?:\d\d?\w{0,2} )?\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\b"
-    r"(?:[ ,.]+\d{1,4}\w{0,2}){0,2}"
-    r"|\b(?:mon|tue|wed|thu|fri|sat|sun)(?:[a-z]{0,3}day)?\b",
-    re.IGNORECASE,
-)
 
 
 class ConversationPrompts(NamedTuple):
@@ -86,10 +78,16 @@ def system_text(messages: Sequence[Message]) -> str:
     return "\n".join(message.text for message in instructions_of(messages))
 
 
-def current_prompt(newest_first: Sequence[ConversationPrompts]) -> CurrentPrompt | Variation:
+def current_prompt(
+    newest_first: Sequence[ConversationPrompts], since_s: float | None = None
+) -> CurrentPrompt | Variation:
     """Return the prompt that all recent conversations have, or else two that differ.
 
-    A change that was made once and then kept is a release. One that only moves a date is not.
+    A change counts as a release once it has lasted. Until then it looks just like one user's
+    conversations following another's. A name or a date must last for longer than a rewording.
+
+    Args:
+        since_s: The start of the period that is tried. A rewording before it need not have lasted.
     """
     text = newest_first[0].texts[0]
     streak = list(itertools.takewhile(lambda each: each.texts == (text,), newest_first))
@@ -97,21 +95,21 @@ def current_prompt(newest_first: Sequence[ConversationPrompts]) -> CurrentPrompt
         return CurrentPrompt(text, None)
     before = newest_first[len(streak)]
     other = next(each for each in before.texts if each != text)
-    is_new_date = _DATE.sub("", text) == _DATE.sub("", other)
-    if is_new_date and newest_first[0].began_s - before.began_s < _LONGEST_DATE_S:
+    if len(streak) < _MIN_RELEASE_CONVERSATIONS:
         return Variation(text, other)
-    if len(streak) >= SETTLED_CONVERSATIONS or _are_releases(newest_first[:SETTLED_CONVERSATIONS]):
+    has_lasted = streak[0].began_s - streak[-1].began_s >= _LONGEST_VALUE_S
+    is_past = since_s is not None and before.began_s < since_s
+    is_settled = is_past or len(streak) >= SETTLED_CONVERSATIONS
+    if has_lasted or (is_settled and _is_reworded(text, other)):
         return CurrentPrompt(text, before.began_s)
     return Variation(text, other)
 
 
-def _are_releases(recent: Sequence[ConversationPrompts]) -> bool:
-    """Return whether a few prompts followed one another, each for a while and none twice."""
-    stretches = [
-        (texts, len(list(group))) for texts, group in itertools.groupby(recent, lambda c: c.texts)
-    ]
-    # A conversation that went on during a release has both prompts.
-    stretches[1:] = [(texts, length) for texts, length in stretches[1:] if len(texts) == 1]
-    prompts = {text for conversation in recent for text in conversation.texts}
-    is_long = [length >= _MIN_RELEASE_CONVERSATIONS for _, length in stretches]
-    return len(prompts) == len(stretches) <= _MAX_RECENT_RELEASES and all(is_long[:-1] or is_long)
+def _is_reworded(one: str, other: str) -> bool:
+    """Return whether two prompts differ in a longer passage than a name or a date would fill."""
+    changes = difflib.SequenceMatcher(None, one.split(), other.split()).get_opcodes()
+    return any(
+        max(end - start, other_end - other_start) > _MAX_VALUE_WORDS
+        for kind, start, end, other_start, other_end in changes
+        if kind != "equal"
+    )

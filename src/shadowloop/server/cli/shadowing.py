@@ -21,6 +21,7 @@ from shadowloop.server.cli.options import (
 
 if TYPE_CHECKING:
     from shadowloop.server.pipeline.warehouse import Warehouse
+    from shadowloop.server.shadowing.ad_hoc import AdHocCandidate
     from shadowloop.server.shadowing.plan import ShadowPlan
 
 log = logging.getLogger("shadowloop")
@@ -36,8 +37,8 @@ def shadow(
     candidate: Annotated[
         str | None,
         typer.Option(
-            help="Mirror them to this configured candidate. With a model or a prompt, give the "
-            "new candidate this name."
+            help="Mirror them to this candidate, which is configured or was tried before. With a "
+            "model or a prompt, give the new candidate this name."
         ),
     ] = None,
     model: Annotated[
@@ -116,7 +117,7 @@ def shadow(
     from shadowloop.server.cli.terminal import print_result
     from shadowloop.server.cli.verdict_markdown import verdict_markdown
     from shadowloop.server.gate.query import read_gate
-    from shadowloop.server.shadowing.ad_hoc import only_agent
+    from shadowloop.server.shadowing.ad_hoc import as_toml, only_agent, save_table
     from shadowloop.server.shadowing.backfill import Watcher, backfill
     from shadowloop.server.shadowing.plan import plan_shadow
 
@@ -137,9 +138,10 @@ def shadow(
     prompt_name = (
         prompt_file.stem if prompt_file else "edited-prompt" if replace or append else None
     )
-    name, warehouse, toml = _choose_candidate(
+    chosen = _choose_candidate(
         stored, agent_name, candidate, change | address, settings, prompt_name
     )
+    name, warehouse, table = chosen
     is_control = name not in warehouse.config.agent(agent_name).candidates
 
     def has_verdict() -> bool:
@@ -155,6 +157,8 @@ def shadow(
     stops_early = not (take_all or is_control)
 
     def announce(plan: "ShadowPlan") -> None:
+        if table:
+            save_table(agent_name, chosen)
         for line in _plan_lines(warehouse, plan):
             log.info("%s", line)
         if stops_early and plan.conversations:
@@ -173,8 +177,9 @@ def shadow(
         )
     for line in counts.summary():
         log.info("%s", line)
-    if toml:
-        log.info("\nTo keep this candidate, add this to shadowloop.toml:\n\n%s\n", toml)
+    if table:
+        toml = as_toml(agent_name, name, table)
+        log.info("\nTo shadow live traffic too, add this to shadowloop.toml:\n\n%s\n", toml)
     if not is_control:
         result = read_gate(stored, agent_name, name, stage="shadow")
         if markdown:
@@ -219,20 +224,23 @@ def _choose_candidate(
     definition: dict[str, Any],
     settings: dict[str, Any],
     prompt_name: str | None,
-) -> tuple[str, "Warehouse", str]:
-    """Return the candidate's name, a warehouse that knows it, and the TOML that would keep it."""
-    from shadowloop.server.shadowing.ad_hoc import add_candidate, with_candidate
+) -> "AdHocCandidate":
+    """Return the candidate that the options describe, or else the one that they name."""
+    from shadowloop.server.shadowing import ad_hoc
 
+    if not settings.get("budget_usd_per_day", 0) < float("inf"):
+        raise InputError("--budget takes an amount in US dollars, as in 20")
     if definition or name is None:
         table = definition | settings
-        return add_candidate(stored, agent, table, name=name, prompt_name=prompt_name)
-    if not settings:
-        return name, stored, ""
-    if (configured := stored.config.agent(agent).candidates.get(name)) is None:
+        return ad_hoc.add_candidate(stored, agent, table, name=name, prompt_name=prompt_name)
+    configured = stored.config.agent(agent).candidates.get(name)
+    if not configured and (saved := ad_hoc.load_table(stored, agent, name, settings)):
+        return ad_hoc.add_candidate(stored, agent, saved, name=name, prompt_name=None)
+    if settings and not configured:
         raise InputError(f'the configuration has no candidate "{name}" for these options to change')
-    if not 0 <= settings.get("budget_usd_per_day", 0) < float("inf"):
-        raise InputError("--budget takes an amount in US dollars, as in 20")
-    return name, with_candidate(stored, agent, name, configured.model_copy(update=settings)), ""
+    if settings and configured:
+        stored = ad_hoc.with_candidate(stored, agent, name, configured.model_copy(update=settings))
+    return ad_hoc.AdHocCandidate(name, stored, {})
 
 
 def _plan_lines(warehouse: "Warehouse", plan: "ShadowPlan") -> Iterator[str]:

@@ -19,6 +19,8 @@ NO_REPLY = "the reference's reply was not captured"
 # How the reason starts where a step was skipped through no fault of the candidate: an outage, a
 # rate limit, a refused key. The step is taken up again later.
 UNAVAILABLE = "the provider is unavailable"
+# A control gives this reason. `shadow` tries the step again, as it may have another candidate.
+NO_CANDIDATE = "no candidate's prompt fits the step, so it needs no control"
 # How the reason starts where a control or a default judge cannot be had at its endpoint.
 NOT_SERVED = "the endpoint does not serve the reference's model"
 TRUNCATED = (

@@ -147,8 +147,16 @@ def _by_wording(tool: Tool, name: Sequence[str]) -> Classification:
 
 
 def _is_other_sense(opening: Sequence[str]) -> bool:
-    """Return whether a description may mean to list a thing for sale, or to check a thing off."""
-    verb, following = _base(opening[0], ["list", "check"]), "".join(opening[1:2])
+    """Return whether a verb of reading may mean an action, as it does in "count a vote"."""
+    verb = _base(opening[0], ["list", "check", "count", "show", "display", "get"])
+    following = "".join(opening[1:2])
+    if verb == "count":
+        return following in ("a", "an")
+    if verb in ("show", "display"):
+        return following in ("a", "an") and not known.SHOWN_TO_USERS.isdisjoint(opening[:5])
+    if verb == "get":  # "Gets the patient an appointment" has two objects.
+        phrase = list(takewhile(lambda word: word not in _FOLLOWS_NOUN, opening))
+        return following == "the" and phrase[3:4] in (["a"], ["an"])
     if verb == "list":
         return following in ("a", "an") or not {"sale", "marketplace"}.isdisjoint(opening)
     asks = following == "for" or not {"if", "whether", "what", "which", "how"}.isdisjoint(opening)

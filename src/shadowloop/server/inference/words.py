@@ -62,6 +62,9 @@ ACQUIRED = _words("""
 """)
 """Things that one can get in the sense of being given them, as in `get_refund`."""
 
+SHOWN_TO_USERS = _words("alert banner dialog notification popup toast warning")
+"""Things that are shown to a person, and not to the model."""
+
 INFORMATION = _words("""
     amount availability balance config configuration content count data detail diff eligibility
     history info information inventory level list log metadata mode policy preference

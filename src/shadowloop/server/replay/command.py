@@ -21,7 +21,7 @@ from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.replays import criteria_digest
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.replay.conditions import CONDITIONS
-from shadowloop.server.replay.runners import check_against_suite, runner_for
+from shadowloop.server.replay.runners import check_against_suite, runner_for, with_model
 from shadowloop.server.replay.scenarios import Scenario, ScenarioContext
 from shadowloop.server.replay.trials import (
     PendingTrial,
@@ -62,7 +62,8 @@ def replay(warehouse: Warehouse, request: ReplayRequest) -> tuple[str, TrialCoun
     The same request again goes on where this one stopped.
     """
     agent = request.suite.agent
-    candidates = choose_candidates(warehouse.config, agent, request.candidates)
+    chosen = choose_candidates(warehouse.config, agent, request.candidates)
+    candidates = {name: with_model(name, each, warehouse, agent) for name, each in chosen.items()}
     for name, candidate in candidates.items():
         check_against_suite(name, candidate, request.suite)
     busy = f'another `replay` of "{agent}" is using this store'

@@ -14,6 +14,7 @@ from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
 from shadowloop.sdk.tracing.interceptor import ToolInvocation, ToolOutcome
 from shadowloop.sdk.tracing.requests import RequestMemo, read_body
 from shadowloop.sdk.tracing.tools import parse_arguments
+from shadowloop.server.analytics.notes import usual_model
 from shadowloop.server.candidates.model_client import PricedAttempt, PricedEndpoint
 from shadowloop.server.candidates.prompt_edits import TextNotFound, edit_prompt
 from shadowloop.server.candidates.prompt_variation import Variation
@@ -23,12 +24,22 @@ from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.config.root import Config
 from shadowloop.server.facts.replays import EMPTY_REPLY
 from shadowloop.server.facts.suites import Suite
+from shadowloop.server.pipeline.warehouse import Warehouse
+
+
+def with_model(name: str, candidate: Candidate, warehouse: Warehouse, agent: str) -> Candidate:
+    """Return the candidate, with the reference's usual model if it only changes the prompt."""
+    if candidate.model != AS_RECORDED:
+        return candidate
+    if (model := usual_model(warehouse, agent)) is None:
+        raise InputError(
+            f'candidate "{name}" needs a `model`, since the store has none recorded for "{agent}"'
+        )
+    return candidate.model_copy(update={"model": model})
 
 
 def check_against_suite(name: str, candidate: Candidate, suite: Suite) -> None:
-    """Raise `InputError` if the candidate's model or prompt does not fit the suite's cases."""
-    if candidate.model == AS_RECORDED:
-        raise InputError(f'candidate "{name}" needs a `model`, since a suite records none')
+    """Raise `InputError` if the candidate's prompt does not fit the suite's cases."""
     texts = list(dict.fromkeys(case.instructions or "" for case in suite.cases))
     if candidate.needs_constant_prompt and len(texts) > 1:
         raise InputError(f'candidate "{name}": {Variation(*texts[:2]).refusal()}')

@@ -80,7 +80,8 @@ def backfill(
         ]
         workers[0].counts.left_out.update(plan.left_out)
         if plan.current_prompt:
-            workers[0].guard.accept(plan.current_prompt)
+            for worker in workers:
+                worker.guards[name].accept(plan.current_prompt)
         # The judge is made first, so that one which cannot run is known before anything is spent.
         judge = None
         payer = None if experiments[0].is_control else name

@@ -1,17 +1,19 @@
 """What a `shadow` command is expected to cost, from the tokens of the recorded steps."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import orjson
 
 from shadowloop.records.errors import counted
-from shadowloop.records.messages import Usage, estimate_text_tokens
+from shadowloop.records.messages import Usage, estimate_text_tokens, estimate_tokens
 from shadowloop.records.prices import assumed_price_note, usd_text
 from shadowloop.rules.prices import PriceList, assumed_cost_usd
 from shadowloop.server.analytics.notes import read_budgets
 from shadowloop.server.analytics.queries import Queries, Row, with_tables
+from shadowloop.server.candidates.requests import load_whole_runs
 from shadowloop.server.config.candidates import AS_RECORDED, EndpointSettings
 from shadowloop.server.facts.outcomes import utc_day
 from shadowloop.server.pipeline.warehouse import Warehouse
@@ -20,7 +22,8 @@ from shadowloop.server.shadowing.plan import ShadowPlan
 
 _SQL = Queries("shadowloop.server.shadowing")
 
-# These are rough sizes in tokens. The first is for a recorded reply whose length is unknown.
+_RUNS_TO_MEASURE = 32
+# These are rough sizes in tokens. The first is for a reply of which nothing was recorded.
 _REPLY = 100
 _JUDGE_TASK, _JUDGE_ANSWER, _MAX_JUDGE_CONTEXT = 350, 60, 6000
 
@@ -75,7 +78,7 @@ def estimate_cost(warehouse: Warehouse, plan: ShadowPlan) -> CostEstimate:
         has_control = experiment.is_control or len(plan.experiments) > 1
         first_usd = 0.0
         for group, count in groups:
-            model, output = group["model"], group["output_tokens"] or _REPLY
+            model, output = group["model"], group["output_tokens"]
             context = max(group["input_tokens"] + _added_tokens(experiment, plan), 1)
             usage = Usage(context, output, min(group["cached_tokens"], context))
             if model or experiment.candidate.model != AS_RECORDED:
@@ -144,10 +147,22 @@ def _step_groups(
     run_ids = orjson.dumps(list(runs)).decode()
     groups = with_tables(warehouse, ["steps"], lambda db: _SQL.rows(db, "tokens", run_ids=run_ids))
     pending = sum(run["steps"] for run in runs.values())
+    unmetered = any(not group["output_tokens"] for group in groups)
+    reply_tokens = _mean_reply_tokens(warehouse, list(runs.values())) if unmetered else _REPLY
     for group in groups:
+        group["output_tokens"] = group["output_tokens"] or reply_tokens
         node = group["node"] or experiment.agent
         if any(sampler.takes_step(node, group["model"]) for sampler in experiment.samplers):
             yield group, group["steps"] * pending / sum(each["steps"] for each in groups)
+
+
+def _mean_reply_tokens(warehouse: Warehouse, runs: Sequence[Row]) -> int:
+    """Return the mean size of the recorded answers, counted from the text of a sample of runs."""
+    sample = runs[:: -(-len(runs) // _RUNS_TO_MEASURE)]
+    recorded = load_whole_runs(warehouse, {run["trace_id"] for run in sample})
+    steps = (step for run, _ in recorded.values() for step in run.steps)
+    sizes = [estimate_tokens([step.decision]) for step in steps if step.decision]
+    return round(fmean(sizes)) if sizes else _REPLY
 
 
 def _added_tokens(experiment: Experiment, plan: ShadowPlan) -> int:

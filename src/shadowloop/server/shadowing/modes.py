@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,6 +23,7 @@ from shadowloop.server.candidates.model_client import (
     ServedModels,
     is_same_model,
 )
+from shadowloop.server.candidates.prompt_edits import fits
 from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.candidates.requests import SkipReason, build_question, uses_cache
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
@@ -35,7 +36,7 @@ from shadowloop.server.candidates.turns import NO_MESSAGE, LiveTurn, build_turn_
 from shadowloop.server.checks.effects import effect_of
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.config.root import Config
-from shadowloop.server.facts.outcomes import Outcome, Result
+from shadowloop.server.facts.outcomes import NO_CANDIDATE, Outcome, Result
 from shadowloop.server.shadowing.experiments import Experiment, payers_in_order
 from shadowloop.server.shadowing.mirror import Calls, Mirror, StepKind, step_kind
 from shadowloop.server.shadowing.recorded_prompts import ReplacementGuard
@@ -61,10 +62,10 @@ class StepMirror(Mirror[Step]):
         experiment: Experiment,
         config: Config,
         served: ServedModels,
-        guard: ReplacementGuard | None,
+        guards: Mapping[str, ReplacementGuard],
     ) -> None:
         super().__init__(experiment, config)
-        self._guard = guard
+        self._guards = guards
         self._served = served
         self._control = None if experiment.is_control else self._agent.control_for(experiment.name)
         self._endpoints: dict[str, PricedEndpoint] = {}
@@ -134,7 +135,7 @@ class StepMirror(Mirror[Step]):
         question = build_question(run, part, self._candidate)
         if isinstance(question, SkipReason):
             return self._outcome(run, part, "skipped", question.reason)
-        if self._guard and (refusal := await self._guard.why_refused(run, part)):
+        if refusal := await self._why_prompt_refused(run, part):
             return self._outcome(run, part, "skipped", refusal)
         endpoint = self._endpoint(payer)
         if refusal := endpoint.why_not_served(question.model):
@@ -154,6 +155,18 @@ class StepMirror(Mirror[Step]):
             cost_usd = endpoint.cost_if_cached_like(part.usage, reply, question.model)
             priced = priced._replace(cost_usd=cost_usd)
         return self._answer(run, part, question, priced)
+
+    async def _why_prompt_refused(self, run: Run, step: Step) -> str | None:
+        """Return why the candidate's prompt does not fit a step, or that no peer's does."""
+        experiment = self._experiment
+        if not experiment.peers:
+            return await self._guards[experiment.name].why_refused(run, step)
+        for name in payers_in_order(experiment.peers, run):
+            peer = experiment.peers[name]
+            is_asked = _selects_step(peer, run, step) and fits(step.prompt, peer)
+            if is_asked and not await self._guards[name].why_refused(run, step):
+                return None
+        return NO_CANDIDATE
 
     def _answer(
         self, run: Run, step: Step, question: ModelQuestion, priced: PricedAttempt

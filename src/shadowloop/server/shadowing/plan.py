@@ -22,7 +22,7 @@ from shadowloop.server.candidates.prompt_edits import NOT_FOUND
 from shadowloop.server.candidates.prompt_variation import VARIES, CurrentPrompt, Variation
 from shadowloop.server.config.analysis import GateLimits
 from shadowloop.server.config.root import Config
-from shadowloop.server.facts.outcomes import NOT_SERVED, TRUNCATED, UNAVAILABLE
+from shadowloop.server.facts.outcomes import NO_CANDIDATE, NOT_SERVED, TRUNCATED, UNAVAILABLE
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import CONTROL, Experiment, ServeFilter, controls_of
 from shadowloop.server.shadowing.pending import pending_runs
@@ -82,7 +82,7 @@ def plan_shadow(
     )
     experiments = _experiments_named(warehouse.config, agent, name, reference)
     target, since_s = experiments[0], since.timestamp() if since else None
-    retryable = ["over_budget"]
+    retryable = ["over_budget", NO_CANDIDATE]
     retryable += [VARIES] if retry_failed or target.candidate.discard_varying_prompts else []
     retryable += ("failed", NOT_SERVED, TRUNCATED, NOT_FOUND) if retry_failed else ()
     current_prompt = _check_prompt(warehouse, target, since_s)
@@ -169,7 +169,8 @@ def _check_prompt(
         return None
     found = read_current_prompt(warehouse, target, since_s)
     if isinstance(found, Variation):
-        raise InputError(found.refusal())
+        release = "If the prompt was edited, give that option with --since the time of the edit."
+        raise InputError(f"{found.refusal()} {release}")
     return found
 
 

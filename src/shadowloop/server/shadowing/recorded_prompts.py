@@ -33,8 +33,11 @@ _RECHECK_S = 30.0
 def read_current_prompt(
     warehouse: Warehouse, experiment: Experiment, since_s: float | None = None
 ) -> CurrentPrompt | Variation | None:
-    """Return the reference's one system prompt, two that differ, or None if none is recorded."""
-    sampled = _sampled_prompts(warehouse, experiment, since_s)
+    """Return the reference's one system prompt, two that differ, or None if none is recorded.
+
+    It also reads what came before `since_s`, because one day's prompts all have the same date.
+    """
+    sampled = _sampled_prompts(warehouse, experiment, None)
     conversations = [
         ConversationPrompts(
             tuple(dict.fromkeys(system_text(prompt.messages) for _, prompt in group)), began_s
@@ -43,7 +46,7 @@ def read_current_prompt(
             sampled, lambda pair: (pair[0]["conversation_key"], pair[0]["began_s"])
         )
     ]
-    return current_prompt(conversations) if conversations else None
+    return current_prompt(conversations, since_s) if conversations else None
 
 
 def check_replacements(warehouse: Warehouse, experiment: Experiment, since_s: float | None) -> None:

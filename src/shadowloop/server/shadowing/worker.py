@@ -72,12 +72,12 @@ def mirror_for(
     experiment: Experiment,
     config: Config,
     served: ServedModels,
-    guard: ReplacementGuard | None = None,
+    guards: Mapping[str, ReplacementGuard] | None = None,
 ) -> Mirror[Any]:
     """Return the mirror for the candidate's mode. Raises `InputError` if it cannot be run."""
     with naming(experiment):
         if experiment.candidate.mode == "step":
-            return StepMirror(experiment, config, served, guard)
+            return StepMirror(experiment, config, served, guards or {})
         return TurnMirror(experiment, config)
 
 
@@ -114,8 +114,14 @@ class ShadowWorker:
         """The experiment's settings by the time from which each chose the runs, if they changed."""
         self._warehouse = warehouse
         self._retryable = [UNAVAILABLE, *retryable]
-        self.guard = ReplacementGuard(warehouse, experiment)
-        self._mirror = mirror_for(experiment, warehouse.config, served, self.guard)
+        self.guards = {
+            name: ReplacementGuard(warehouse, Experiment(experiment.agent, name, candidate))
+            for name, candidate in (
+                experiment.peers or {experiment.name: experiment.candidate}
+            ).items()
+        }
+        """The guard of the candidate, or those of a control's peers, by name."""
+        self._mirror = mirror_for(experiment, warehouse.config, served, self.guards)
         self.budgets = self._mirror.budgets
         for payer, budget in self.budgets.items():
             budget.shared = SharedBudget(
