@@ -204,7 +204,6 @@ class Store:
             labels,
             self.failures[end] - self.failures[self.first],
             end - self.first,
-            max(labels, 1),
         )
         newest = self.runs[max(self.first, end - NEWEST_RUNS) : end][::-1]
         traffic = LiveTraffic("agent", newest, past, labelled=labelled)

@@ -45,7 +45,8 @@ def traffic(began_s, is_canary, **columns):
         **columns,
     }
     full = {name: np.full(len(began_s), values, float) for name, values in given.items()}
-    full["unsuccessful"] = (full["success"] == 0) * full["runs"]
+    full.setdefault("unsuccessful", (full["success"] == 0) * full["runs"])
+    full.setdefault("successes", (full["success"] == 1) * full["runs"] * (full["errors"] == 0))
     full["failures"] = np.maximum(full["unsuccessful"], full["errors"])
     names = ("error", "failed_tool", "trip", "assertion", "handoff")
     return CanaryTraffic(full | dict.fromkeys(names, np.full(len(began_s), None)))

@@ -74,6 +74,11 @@ def test_a_covered_alert_is_sent_only_if_it_outlasts_its_cover(tick):
     assert tick(65, "call_errors") == ["hook call_errors firing"]
 
 
+def test_a_silenced_rule_does_not_keep_another_from_being_sent(workspace, tick):
+    begin_silence(workspace.store, workspace.warehouse.config.alerts, "9h", rule="refusals")
+    assert tick(0, "refusals", "call_errors") == ["hook call_errors firing"]
+
+
 def test_a_change_of_length_covers_a_harmless_drift_and_no_harm(tick):
     assert tick(0, "reply_length") == ["hook reply_length firing"]
     assert tick(1, "reply_length", "drift") == []

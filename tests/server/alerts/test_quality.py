@@ -31,7 +31,7 @@ def traffic(*stretches):
     ][::-1]
     labelled = [run for run in runs if run.success is not None]
     failures = sum(not run.success for run in labelled)
-    totals = LabelledRuns(labelled, len(labelled), failures, len(runs), len(runs))
+    totals = LabelledRuns(labelled, len(labelled), failures, len(runs))
     return LiveTraffic("shop", runs, labelled=totals)
 
 
@@ -96,6 +96,17 @@ def test_complaints_that_come_sooner_than_praise_are_no_fall():
     assert said("success_rate", *settled, *[(9, {}), (1, {"success": False})] * 40) == []
     assert said("success_rate", *[(9, {}), (1, {"success": False})] * 90) == []
     assert said("success_rate", *settled, *[(4, {}), (6, {"success": False})] * 40)
+
+
+@pytest.mark.parametrize("corrected", [0, 1])
+def test_complaints_that_multiply_are_counted_among_all_conversations(corrected):
+    usual = [(corrected, {"success": True}), *[(1, {"success": False}), (49, {})] * 8]
+    bad = [(2, {"version": "v2"}), (1, {"success": False, "version": "v2"})] * 30
+    summary = "shop v2 was labelled a failure in 30 of 88 recent conversations, up from 2.0%"
+    assert said("success_rate", *usual) == []
+    assert said("success_rate", *usual, *bad) == [summary]
+    assert said("success_rate", *usual, *bad, (200, {"version": "v2"})) == [summary]
+    assert said("success_rate", *usual, *bad, (200, {})) == []
 
 
 def test_an_error_is_new_only_if_the_earlier_version_would_have_shown_it():

@@ -70,6 +70,22 @@ def test_each_metric_is_named_with_its_figures_from_a_store(workspace):
     assert (later.drifted, later.is_stale) == (True, True)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        ([True] * 50, [False] * 150, ["that succeed fell from 100.0% to 0.0%"]),
+        ([None] * 100, [False, None] * 50, ["that are labelled a failure rose from 0.0% to 50.0%"]),
+        ([False, None] * 50, [None] * 100, []),
+    ],
+)
+def test_a_burst_is_measured_from_where_it_began(workspace, before, after, said):
+    labels = [*before, *after]
+    workspace.add_transcripts(*({**timed(n, 0, False), "success": s} for n, s in enumerate(labels)))
+    drift = reading(workspace, at(210))
+    assert sentences(drift) == [f"The share of conversations {words}." for words in said]
+    assert all(shift.is_harm and shift.recent.conversations == len(after) for shift in drift.moved)
+
+
 def test_a_pinned_range_stays_the_baseline_after_a_trailing_one_has_moved_on(workspace):
     days = [timed(n, day * 86400, day > 0) for day in (0, 10, 11) for n in range(40)]
     workspace.add_transcripts(*days)

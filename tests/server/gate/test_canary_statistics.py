@@ -61,6 +61,26 @@ def test_a_canary_that_fails_every_run_is_rejected_within_30_runs(pattern, usual
         assert judge(traffic(began_s, is_canary, success=success, **common)).verdict == "reject"
 
 
+@pytest.mark.parametrize("labelled_by", ["run", "conversation"])
+def test_six_conversations_of_failed_runs_reject_where_the_reference_often_fails(labelled_by):
+    began_s, is_canary = sides(("r", 100), ("c", 6))
+    good = np.random.default_rng(0).random((106, 5)) < 0.5
+    if labelled_by == "conversation":
+        good[:] = (np.arange(106) % 5 < 3)[:, None]
+    good[is_canary] = False
+    labels = {"success": good[:, -1], "successes": good.sum(1), "unsuccessful": (~good).sum(1)}
+
+    assert judge(traffic(began_s, is_canary, runs=5, **labels)).verdict == "reject"
+
+
+def test_one_corrected_complaint_does_not_hide_the_others():
+    began_s, is_canary = sides(("r", 500), ("c", 500))
+    success = np.where(np.arange(1000) % np.where(is_canary, 3, 50), np.nan, 0)
+    success[-2] = 1
+
+    assert judge(traffic(began_s, is_canary, success=success)).verdict == "reject"
+
+
 def test_an_outage_of_both_versions_rejects_neither():
     began_s, is_canary = sides(("r", 300), ("ccccr", 20))
 

@@ -38,6 +38,8 @@ class Silence:
     rule: str | None = None
     agent: str | None = None
     until: datetime
+    by: str | None = None
+    """The name of the token that began it."""
 
     @property
     def id(self) -> str:
@@ -102,7 +104,7 @@ def _cover_of(alert: Alert, alerts: Sequence[Alert], now: datetime) -> Alert | N
     """Return the alert that is sent in the place of this one.
 
     That is settled when it fires. If it still fires an hour after its cover resolved, it has
-    another cause, and is sent.
+    another cause, and is sent. One that a silence kept from everybody covers nothing.
     """
     if alert.covered_by:
         cover = next((other for other in reversed(alerts) if other.id == alert.covered_by), None)
@@ -121,6 +123,7 @@ def _cover_of(alert: Alert, alerts: Sequence[Alert], now: datetime) -> Alert | N
         and other.rule != alert.rule
         and other.state == "firing"
         and not (other.clear_since or other.covered_by)
+        and (not other.silenced_until or any(each.told for each in other.deliveries.values()))
         and _severity(other) <= _severity(alert)
         and now - other.since <= within
         and (other.since < now or harm_order(other) < harm_order(alert))

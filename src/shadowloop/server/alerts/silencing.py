@@ -28,6 +28,7 @@ def begin_silence(
     alert: str | None = None,
     rule: str | None = None,
     agent: str | None = None,
+    by: str | None = None,
 ) -> Silence:
     """Silence one alert, or those of a rule or an agent, for a time such as "2h".
 
@@ -48,7 +49,9 @@ def begin_silence(
         if alert:
             alert = _whole_id(alert, (known.id for known in state.alerts), "alert")
             rule, agent = next((one.rule, one.agent) for one in state.alerts if one.id == alert)
-        new = Silence(alert=alert or None, rule=rule or None, agent=agent or None, until=now + span)
+        new = Silence(
+            alert=alert or None, rule=rule or None, agent=agent or None, until=now + span, by=by
+        )
         others = [silence for silence in _active(state.silences, now) if silence.id != new.id]
         if len(others) >= _MAX_SILENCES:
             raise InputError(f"there are {_MAX_SILENCES} silences already; end one first")

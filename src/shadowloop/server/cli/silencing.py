@@ -51,8 +51,9 @@ def silence(
 def describe(silence: "Silence") -> str:
     """Return a silence in words, with the command that ends it."""
     what = f"{'one alert' if silence.alert else 'alerts'} of {silence.rule or 'any rule'}"
+    by = f" by {silence.by}" if silence.by else ""
     return (
-        f"Silenced until {silence.until:%Y-%m-%d %H:%M} UTC: {what} for "
+        f"Silenced{by} until {silence.until:%Y-%m-%d %H:%M} UTC: {what} for "
         f"{silence.agent or 'any agent'}. To end that: shadowloop silence --end "
         f"{silence.id[:SHOWN_ID_LENGTH]}"
     )

@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 
 from shadowloop.server.config.analysis import DriftSettings
 from shadowloop.server.drift import wording
-from shadowloop.server.drift.samples import AMOUNTS, MetricSeries, RowIndices, Sample, Shift
+from shadowloop.server.drift.samples import (
+    AMOUNTS,
+    COMPLAINT,
+    SUCCESS,
+    MetricSeries,
+    RowIndices,
+    Sample,
+    Shift,
+)
+from shadowloop.server.stats.labels import USUAL_COVERAGE
 from shadowloop.server.stats.likelihood import Floats, log_likelihood_ratio, p_value_bound
 
 Unit = Literal["share", "count", "seconds", "usd"]
@@ -25,8 +34,6 @@ _CUT_QUANTILES = np.array([0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99])
 """Where amounts are cut, as quantiles of both sides together."""
 _MIN_OCCURRENCES = 3
 _BAD_METRICS = ("errors", "replies")
-_SUCCESS = MetricSeries("success", None, "true")
-_USUAL_COVERAGE = 0.8
 _BASELINE_PARTS = 7
 """A baseline is split into this many consecutive parts, of about a day each."""
 
@@ -59,28 +66,44 @@ class SampleComparison:
 
     def differs_from_median_part(self, series: MetricSeries, direction: str | None) -> bool:
         """Return whether half of the change remains against the median part of the baseline."""
-        series_tests = self._tests_of(series, direction)
-        test = self.tests[series_tests[self.evidence[series_tests].argmax()]]
+        test = self._strongest_test(series, direction)
         hits_before, size_before, hits_after, size_after = test[_COUNTS]
-        parts = [self._share(test, rows) for rows in np.array_split(self.baseline, _BASELINE_PARTS)]
+        parts = map(_finite, np.array_split(self._hits(test)[self.baseline], _BASELINE_PARTS))
         halfway = (hits_before / size_before + hits_after / size_after) / 2
-        return bool(np.median([share for share in parts if share is not None]) <= halfway)
+        return bool(np.median([part.mean() for part in parts if len(part)]) <= halfway)
+
+    def split_at_onset(self, series: MetricSeries, direction: str | None) -> "SampleComparison":
+        """Return the comparison of the same rows, parted where this change most likely began."""
+        rows, fewest = np.append(self.baseline, self.recent), self.settings.min_conversations
+        values = self._hits(self._strongest_test(series, direction))[rows]
+        hits, sizes = np.nancumsum(values), np.cumsum(~np.isnan(values))
+        ends = np.flatnonzero((sizes >= fewest) & (sizes[-1] - sizes >= fewest))
+        hits_before, size_before = hits[ends], sizes[ends].astype(np.float64)
+        evidence = log_likelihood_ratio(
+            hits_before, size_before, hits[-1] - hits_before, sizes[-1] - size_before, 0
+        )
+        onset = ends[evidence.argmax()] + 1
+        alpha = self.alpha * len(self.tests)
+        return compare(self.sample, rows[:onset], rows[onset:], self.settings, alpha)
+
+    def _strongest_test(self, series: MetricSeries, direction: str | None) -> Floats:
+        rows = self._tests_of(series, direction)
+        test: Floats = self.tests[rows[self.evidence[rows].argmax()]]
+        return test
 
     def _tests_of(self, series: MetricSeries, direction: str | None) -> RowIndices:
         index = (*_AMOUNTS, *self.sample.series).index(series)
         sign = 1 if direction == "rose" else -1
         return np.flatnonzero((self.tests[:, _SERIES] == index) & (self.tests[:, _SIGN] == sign))
 
-    def _share(self, test: Floats, rows: RowIndices) -> float | None:
-        """Return the share of these baseline rows that the test counts."""
+    def _hits(self, test: Floats) -> Floats:
+        """Return 1 for each row that the test counts, 0 for the others, and NaN where unknown."""
         index, sign = int(test[_SERIES]), test[_SIGN]
-        if index < len(_AMOUNTS):
-            amounts = _finite(self.sample.amounts[rows, index]).astype(np.float32)
-            hits, size = (sign * amounts > sign * test[_CUT]).sum(), len(amounts)
-        else:
-            hits, size = (counts[index - len(_AMOUNTS)] for counts in self.sample.count(rows))
-            hits = hits if sign > 0 else size - hits
-        return float(hits / size) if size else None
+        if index >= len(_AMOUNTS):
+            has = self.sample.has(index - len(_AMOUNTS))
+            return has if sign > 0 else 1 - has
+        amounts = self.sample.amounts[:, index].astype(np.float32)
+        return np.where(np.isfinite(amounts), sign * amounts > sign * test[_CUT], np.nan)
 
     def shifts(self) -> dict[MetricSeries, Shift]:
         """Return the shift of each series, from its strongest test."""
@@ -123,7 +146,8 @@ class SampleComparison:
     def _is_harm(self, series: MetricSeries, rose: bool) -> bool:
         if series.metric == "tools":
             return series.subject in self.sample.acting_tools
-        return not rose if series.metric == "success" else rose and series.metric in _BAD_METRICS
+        is_bad = series == COMPLAINT or series.metric in _BAD_METRICS
+        return not rose if series == SUCCESS else rose and is_bad
 
     def _amount(
         self, series: MetricSeries, sign: float, cut: float, is_notable: bool
@@ -164,14 +188,18 @@ def compare(
     evidence = log_likelihood_ratio(
         hits_before, size_before, hits_after, size_after, settings.min_share_change
     )
-    if _SUCCESS in sample.series:
+    if SUCCESS in sample.series:
         # Complaints may come sooner than praise, or later. While labels are missing, the change
         # must also show among all conversations.
         sizes = np.ones((len(tests), 2)) * (len(baseline), len(recent))
-        rows = tests[:, _SERIES] == len(_AMOUNTS) + sample.series.index(_SUCCESS)
-        rows &= size_after * len(baseline) < _USUAL_COVERAGE * size_before * len(recent)
+        rows = tests[:, _SERIES] == len(_AMOUNTS) + sample.series.index(SUCCESS)
+        rows &= size_after < USUAL_COVERAGE * size_before * len(recent) / max(len(baseline), 1)
         counts = (hits_before[rows], sizes[rows, 0], hits_after[rows], sizes[rows, 1])
         evidence[rows] = np.minimum(evidence[rows], log_likelihood_ratio(*counts, 0))
+    if COMPLAINT in sample.series:
+        # Fewer complaints may only mean that they are yet to come.
+        rows = tests[:, _SERIES] == len(_AMOUNTS) + sample.series.index(COMPLAINT)
+        evidence[rows & (tests[:, _SIGN] < 0)] = 0
     test_alpha = alpha / max(len(tests), 1)
     return SampleComparison(sample, baseline, recent, settings, tests, evidence, test_alpha)
 
@@ -209,7 +237,7 @@ def _indicator_tests(
     is_common = (before + after >= min_occurrences) | sample.is_divergence
     is_population = sample.populations == np.arange(len(sample.series))
     testable = (smaller >= settings.min_conversations) & is_common & ~is_population
-    indices = np.flatnonzero(testable)
+    indices = np.flatnonzero(testable & sample.is_watched)
     if settings.ignore:
         indices = indices[
             [not sample.series[index].matches(settings.ignore) for index in indices.tolist()]

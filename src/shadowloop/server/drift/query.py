@@ -190,6 +190,7 @@ def decide(
         for scheduled in tests
     ]
     chosen: dict[MetricSeries, Shift] = {}
+    windows: dict[MetricSeries, int] = {}
     for index, (test, comparison) in enumerate(zip(tests, compared, strict=True)):
         recovery = _RecoveryCheck(comparison, compared[:index])
         for series, shift in comparison.shifts().items():
@@ -200,7 +201,36 @@ def decide(
                 chosen[series] = replace(
                     shift, baseline=test.baseline_period, recent=test.recent_period
                 )
+                windows[series] = index
+    drifted = {series: shift for series, shift in chosen.items() if shift.drifted}
+    if drifted:
+        window = windows[min(drifted, key=lambda series: _rank(series, drifted[series]))]
+        chosen |= _since_onset(drifted, tests[window], compared[window])
     return ranked(chosen.items())
+
+
+def _since_onset(
+    drifted: dict[MetricSeries, Shift], test: ScheduledTest, comparison: SampleComparison
+) -> dict[MetricSeries, Shift]:
+    """Return the shifts that are clearer when measured from where the gravest of them began.
+
+    A window seldom begins where a change does, so one of its sides is a mix. The onset is chosen
+    from the data, so it gives only the figures, and never decides what has drifted.
+    """
+    if test.periods_at is None:
+        return {}
+    gravest = min(drifted, key=lambda series: _rank(series, drifted[series]))
+    split = comparison.split_at_onset(gravest, drifted[gravest].direction)
+    if len(split.baseline) == len(comparison.baseline):
+        return {}
+    baseline, recent = test.periods_at(len(split.baseline))
+    return {
+        series: replace(shift, baseline=baseline, recent=recent)
+        for series, shift in split.shifts().items()
+        if series in drifted
+        and shift.direction == drifted[series].direction
+        and shift.strength > drifted[series].strength
+    }
 
 
 def ranked(shifts: Iterable[tuple[MetricSeries, Shift]]) -> tuple[Shift, ...]:

@@ -12,6 +12,7 @@ import orjson
 from numpy.typing import NDArray
 
 from shadowloop.server.config.analysis import Metric
+from shadowloop.server.stats.labels import are_complaints
 from shadowloop.server.stats.likelihood import Floats
 
 RowIndices = NDArray[np.intp]
@@ -21,7 +22,7 @@ class MetricSeries(NamedTuple):
     """One thing to watch: an amount, or an indicator that a conversation has or lacks.
 
     | metric         | subject             | value                                  |
-    | success        | None                | "true"                                 |
+    | success        | None                | "true", or "false" for a complaint     |
     | replies        | "refusal", "empty"  | None                                   |
     | tools          | the tool            | called at least "1", "3" or "10" times |
     | errors         | the tool, or None   | "tool", or "run" or "model"            |
@@ -38,7 +39,7 @@ class MetricSeries(NamedTuple):
     @property
     def population(self) -> "MetricSeries | None":
         """The indicator of the conversations for which this one is known, or None for all."""
-        if self.metric in ("finish_reasons", "success", "replies"):
+        if self.metric in ("finish_reasons", "success", "replies") and self != COMPLAINT:
             return MetricSeries(self.metric)
         return MetricSeries(self.metric, self.subject) if self.metric == "divergence" else None
 
@@ -47,6 +48,10 @@ class MetricSeries(NamedTuple):
         name = f"{self.metric}.{self.subject or self.value}"
         return any(pattern == self.metric or fnmatchcase(name, pattern) for pattern in patterns)
 
+
+SUCCESS = MetricSeries("success", None, "true")
+COMPLAINT = MetricSeries("success", None, "false")
+"""A failure among all conversations. It stands in for `SUCCESS` where only failures get a label."""
 
 AMOUNTS = {
     "steps": MetricSeries("steps"),
@@ -99,6 +104,23 @@ class Sample:
         indicators = self.indicators[skipped + np.arange(len(skipped))]
         hits = np.bincount(indicators, minlength=len(self.series)).astype(np.float64)
         return hits, np.append(hits, len(rows))[self.populations]
+
+    def has(self, index: int) -> Floats:
+        """Return 1 for each row with this indicator, 0 for the others, and NaN where unknown."""
+        rows = np.repeat(np.arange(len(self.amounts)), np.diff(self.starts))
+        is_known_for_all = self.populations[index] == len(self.series)
+        values = np.full(len(self.amounts), 0 if is_known_for_all else np.nan, np.float64)
+        values[rows[self.indicators == self.populations[index]]] = 0
+        values[rows[self.indicators == index]] = 1
+        return values
+
+    @cached_property
+    def is_watched(self) -> NDArray[np.bool_]:
+        """False for whichever of `SUCCESS` and `COMPLAINT` does not suit the labels."""
+        counts = dict(zip(self.series, self.count(np.arange(len(self.amounts)))[0], strict=True))
+        failed, labelled = (counts.get(one, 0) for one in (COMPLAINT, MetricSeries("success")))
+        unsuited = SUCCESS if are_complaints(failed, labelled, len(self.amounts)) else COMPLAINT
+        return np.array([series != unsuited for series in self.series], np.bool_)
 
     @cached_property
     def is_divergence(self) -> NDArray[np.bool_]:

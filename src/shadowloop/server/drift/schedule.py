@@ -4,6 +4,7 @@ The schedule is fixed, so asking more often only repeats the same tests and adds
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -66,6 +67,8 @@ class ScheduledTest:
     alpha: float
     baseline_period: DriftPeriod
     recent_period: DriftPeriod
+    periods_at: Callable[[int], tuple[DriftPeriod, DriftPeriod]] | None = None
+    """Returns both periods if the baseline had this many of the rows, where those are unbroken."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,8 @@ def test_for_window(
 
     description = wording.baseline(settings)
     same_hours = _same_hours(rows, times, start_s, window.length_s)
-    if len(same_hours) >= settings.min_conversations:
+    is_unbroken = len(same_hours) < settings.min_conversations
+    if not is_unbroken:
         rows, description = same_hours, f"the same time of day in {description}"
     return ScheduledTest(
         baseline=timeline.subsample(rows),
@@ -136,6 +140,7 @@ def test_for_window(
             _utc(start_s),
             _utc(end_s),
         ),
+        periods_at=_periods_at(timeline, settings, rows, recent) if is_unbroken else None,
     )
 
 
@@ -175,6 +180,7 @@ def tests_by_order(timeline: ConversationTimeline, settings: DriftSettings) -> l
                 alpha=ALPHA,
                 baseline_period=_period(timeline, rows, description, settings.baseline_version),
                 recent_period=_period(timeline, recent, f"the last {size:,} conversations"),
+                periods_at=_periods_at(timeline, settings, rows, recent),
             )
         )
     # There is a test after each conversation, and these shares of `ALPHA` add up to 1.
@@ -195,6 +201,23 @@ def version_test(
     return [
         ScheduledTest(timeline.subsample(rows), timeline.subsample(recent), ALPHA, before, after)
     ]
+
+
+def _periods_at(
+    timeline: ConversationTimeline, settings: DriftSettings, before: RowIndices, after: RowIndices
+) -> Callable[[int], tuple[DriftPeriod, DriftPeriod]] | None:
+    """Return a test's `periods_at`. A pinned baseline and a subsample are not parted anew."""
+    if settings.is_pinned or max(len(before), len(after)) > MAX_CONVERSATIONS:
+        return None
+
+    def periods(onset: int) -> tuple[DriftPeriod, DriftPeriod]:
+        baseline, recent = np.split(np.append(before, after), [onset])
+        return (
+            _period(timeline, baseline, "those before them"),
+            _period(timeline, recent, f"the last {len(recent):,} conversations"),
+        )
+
+    return periods
 
 
 def _same_hours(rows: RowIndices, times: Floats, start_s: float, length_s: float) -> RowIndices:

@@ -54,6 +54,8 @@ def indicator_title(series: MetricSeries) -> str:
     """Return the conversations that have an indicator, in words."""
     subject = _truncate(series.subject)
     match series.metric, series.value:
+        case "success", "false":
+            return "conversations that are labelled a failure"
         case "success", _:
             return "conversations that succeed"
         case "replies", _:

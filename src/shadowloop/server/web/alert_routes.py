@@ -13,6 +13,7 @@ from shadowloop.server.alerts.state import read_alerts
 from shadowloop.server.web.dependencies import WarehouseDep
 from shadowloop.server.web.pages import render
 from shadowloop.server.web.review_routes import Fields, SizeLimitedRoute, parse_form
+from shadowloop.server.web.visit import token_name
 
 router = APIRouter(tags=["alerts"], route_class=SizeLimitedRoute)
 
@@ -36,6 +37,7 @@ class ShownSilence(BaseModel):
     rule: str | None
     agent: str | None
     until: datetime
+    by: str | None = Field(description="The name of the token that began it")
 
 
 class ShownDelivery(BaseModel):
@@ -103,7 +105,7 @@ def silences(warehouse: WarehouseDep, agent: str | None = None) -> list[ShownSil
 @router.post("/api/v1/silences")
 def silence(warehouse: WarehouseDep, given: NewSilence) -> ShownSilence:
     """Stop sending the matching alerts for a time. Silencing the same again moves the end."""
-    matchers = given.model_dump(exclude={"duration"})
+    matchers = given.model_dump(exclude={"duration"}) | {"by": token_name.get()}
     begun = begin_silence(warehouse.store, warehouse.config.alerts, given.duration, **matchers)
     return ShownSilence.model_validate(begun.as_json())
 

@@ -20,6 +20,7 @@ from shadowloop.server.alerts.rules.surges import (
     Threshold,
     evidence_needed,
     find_surge,
+    surge_of,
     week_total,
 )
 from shadowloop.server.alerts.rules.traffic import MIN_USUAL_RUNS, LiveRun, LiveTraffic
@@ -40,17 +41,16 @@ from shadowloop.server.pipeline.run_marks import (
     RUN,
     TOOL,
 )
+from shadowloop.server.stats.labels import USUAL_COVERAGE, are_complaints
 
 _NEW_ERROR_CHANCE = 1e-4
 """How unlikely it must be that an old, rare error has so far struck only the new version."""
 
 _MAX_NAMED = 3
-_USUAL_COVERAGE = 0.8
-"""With less than this share of the usual labels, the others may still be on their way."""
 
 
 def success_rate(traffic: LiveTraffic, rule: QualityRule, now_s: float) -> Iterator[Signal]:
-    """Yield a signal if more of the labelled conversations fail than usual."""
+    """Yield a signal if more conversations are labelled a failure than usual."""
     labelled = traffic.labelled
     failures = [run for run in labelled.runs if run.success is False]
     if not failures or not failures[0].is_live:
@@ -58,13 +58,17 @@ def success_rate(traffic: LiveTraffic, rule: QualityRule, now_s: float) -> Itera
     if not traffic.runs or traffic.runs[0].active_s < now_s - rule.window_s:
         return
     recent = Conversations.of(labelled.runs, failures)
-    threshold = Threshold.of(rule, labelled.failures, labelled.conversations)
-    span = labelled.runs[-1].position - labelled.runs[0].position + 1
-    turns = labelled.all_runs / labelled.all_conversations
-    if rule.above is None and 2 * len(recent.runs) * turns < span:
-        # Where few conversations have a label, it may be that only complaints get one.
-        threshold = replace(threshold, limit=None)
     needed = evidence_needed(traffic, now_s)
+    if are_complaints(labelled.failures, labelled.conversations, labelled.all_conversations):
+        if surge := _complaints_surge(traffic, recent.hits(), rule, needed, now_s):
+            harm, clues = "was labelled a failure", _clues(surge, traffic.runs)
+            signal = _signal("success_rate", traffic, surge, harm, clues, success="false")
+            yield replace(signal, value=1 - surge.rate)
+        return
+    threshold = Threshold.of(rule, labelled.failures, labelled.conversations)
+    if rule.above is None and 2 * len(recent.runs) < _span(labelled.runs):
+        # Where few conversations have a label, those that failed may get one more often.
+        threshold = replace(threshold, limit=None)
     surge = find_surge(recent, threshold, needed, -math.inf, until_recovered=True)
     if surge is None or _awaits_labels(surge, traffic, rule, needed):
         return
@@ -253,17 +257,39 @@ def _signal(
     )
 
 
+def _complaints_surge(
+    traffic: LiveTraffic, hits: Sequence[LiveRun], rule: QualityRule, needed: float, now_s: float
+) -> Surge | None:
+    """Return a surge of failures among all conversations, labelled or not.
+
+    The newest conversations may yet get their complaints, so those after the newest hit do not count.
+    """
+    labelled = traffic.labelled
+    if max(hits[0].active_s, labelled.complained_s) < now_s - rule.window_s:
+        return None
+    is_hit = np.zeros(_span(hits), np.bool_)
+    is_hit[[run.position - hits[0].position for run in hits]] = True
+    until_newest = labelled.all_conversations - hits[0].position + 1
+    surge = surge_of(hits, is_hit, Threshold.of(rule, labelled.failures, until_newest), needed)
+    live = Conversations.of(traffic.runs, ()).live_versions()
+    return surge if surge and surge.commonest_version in live else None
+
+
+def _span(runs: Sequence[LiveRun]) -> int:
+    """Return how many conversations there are from the first of these runs to the last."""
+    return runs[-1].position - runs[0].position + 1
+
+
 def _awaits_labels(surge: Surge, traffic: LiveTraffic, rule: QualityRule, needed: float) -> bool:
     """Return whether the fall may only be that complaints come sooner than praise.
 
-    Where the window has fewer labels than usual, failures must have risen among all runs too.
+    Where the window has fewer labels than usual, failures must have risen among all conversations.
     """
-    labelled = traffic.labelled
-    span = surge.hits[-1].position - surge.hits[0].position + 1
-    usual_coverage = labelled.conversations / labelled.all_runs
-    if surge.usual is None or surge.conversations >= _USUAL_COVERAGE * usual_coverage * span:
+    labelled, span = traffic.labelled, _span(surge.hits)
+    expected = USUAL_COVERAGE * span * labelled.conversations / labelled.all_conversations
+    if surge.usual is None or surge.conversations >= expected:
         return False
-    among_all = Threshold(None, rule.times_usual, labelled.failures, labelled.all_runs)
+    among_all = Threshold(None, rule.times_usual, labelled.failures, labelled.all_conversations)
     [evidence] = among_all.over_usual(np.array([len(surge.hits)], float), np.array([span], float))
     return bool(evidence < needed)
 

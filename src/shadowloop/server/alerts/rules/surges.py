@@ -57,8 +57,8 @@ class Conversations:
         rows = [row for row, run in enumerate(self.runs) if run.version == version]
         return Conversations([self.runs[row] for row in rows], self.is_hit[rows])
 
-    def hits(self, end: int | None = None) -> list[LiveRun]:
-        return [self.runs[row] for row in np.flatnonzero(self.is_hit[:end]).tolist()]
+    def hits(self) -> list[LiveRun]:
+        return [self.runs[row] for row in np.flatnonzero(self.is_hit).tolist()]
 
     def live_versions(self) -> list[str | None]:
         """Return the latest versions, without those that have stopped getting their share."""
@@ -140,6 +140,10 @@ class Surge:
     def share(self) -> str:
         return f"{len(self.hits):,} of {counted(self.conversations, 'recent conversation')}"
 
+    @property
+    def commonest_version(self) -> str | None:
+        return Counter(run.version for run in self.hits).most_common(1)[0][0]
+
     def subject(self, agent: str) -> str:
         """Return the agent with the versions that have a tenth of the hits, as "support v2"."""
         counts = Counter(run.version for run in self.hits).most_common(_MAX_VERSIONS)
@@ -176,20 +180,24 @@ def find_surge(
     groups: Iterable[Conversations] = [recent]
     if len({run.version for run in recent.runs}) > 1:
         groups = [recent, *map(recent.of_version, recent.live_versions())]
-    surges = (_surge_in(group, threshold, needed, since_s, until_recovered) for group in groups)
+    surges = (
+        surge_of(hits, group.is_hit, threshold, needed, until_recovered=until_recovered)
+        for group in groups
+        if (hits := group.hits()) and hits[0].active_s >= since_s
+    )
     return max(filter(None, surges), key=lambda surge: surge.evidence, default=None)
 
 
-def _surge_in(
-    recent: Conversations,
+def surge_of(
+    runs: Sequence[LiveRun],
+    is_hit: NDArray[np.bool_],
     threshold: Threshold,
     needed: float,
-    since_s: float,
-    until_recovered: bool,
+    *,
+    until_recovered: bool = False,
 ) -> Surge | None:
-    rows = np.flatnonzero(recent.is_hit)
-    if not len(rows) or recent.runs[rows[0]].active_s < since_s:
-        return None
+    """Return the most significant surge in one series. `runs` has a run for each hit."""
+    rows = np.flatnonzero(is_hit)
     # The best window begins and ends with a hit.
     hits, sizes = np.arange(1.0, len(rows) + 1), rows - rows[0] + 1.0
     over_usual = threshold.over_usual(hits, sizes)
@@ -198,11 +206,10 @@ def _surge_in(
         is_relative = over_usual[best] >= needed
         limit = threshold.raised(hits, sizes)[best] if is_relative else threshold.limit or 0
         start = 0 if until_recovered else rows[0]
-        good = _recovered(recent.is_hit[start : rows[best]], hits[best] / sizes[best], limit)
+        good = _recovered(is_hit[start : rows[best]], hits[best] / sizes[best], limit)
         if not good:
             usual = float(threshold.usual(hits, sizes)[best]) if is_relative else None
-            found = recent.hits(rows[best] + 1)
-            return Surge(found, int(sizes[best]), float(evidence[best]), usual)
+            return Surge(runs[: best + 1], int(sizes[best]), float(evidence[best]), usual)
         # That surge is over, but the conversations since then may hold a milder one.
         evidence = evidence[: rows.searchsorted(start + good)]
     return None

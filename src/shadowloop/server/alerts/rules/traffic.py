@@ -84,7 +84,7 @@ class LiveRun(NamedTuple):
 
     success: bool | None = None
     position: int = 0
-    """Its place among all the agent's runs, from the newest. Only `LabelledRuns` has these two."""
+    """Its conversation's place among all, from the newest. Only `LabelledRuns` has these two."""
 
 
 class FindingBaseline(NamedTuple):
@@ -113,8 +113,9 @@ class LabelledRuns(NamedTuple):
     runs: Sequence[LiveRun] = ()
     conversations: int = 0
     failures: int = 0
-    all_runs: int = 0
     all_conversations: int = 0
+    complained_s: float = 0.0
+    """When feedback last reported a failure."""
 
 
 @dataclass(frozen=True)
@@ -283,7 +284,7 @@ class TrafficReader:
         rows = query(
             self._warehouse,
             "labelled",
-            ["runs"],
+            ["runs", "feedback"],
             since_s=now_s - WEEK_S,
             max_runs=NEWEST_RUNS,
             max_delay_s=MAX_ARRIVAL_DELAY_S,

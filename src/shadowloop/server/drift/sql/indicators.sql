@@ -47,6 +47,7 @@ indicators (sample_row, metric, subject, value) AS (
     WHERE calls >= times
     UNION ALL SELECT sample_row, 'success', NULL, NULL FROM outcomes
     UNION ALL SELECT if(success, sample_row, NULL), 'success', NULL, 'true' FROM outcomes
+    UNION ALL SELECT sample_row, 'success', NULL, 'false' FROM outcomes WHERE NOT success
     UNION ALL SELECT sample_row, 'replies', nullif(mark, 'replied'), NULL
         FROM (SELECT sample_row, unnest(marks) AS mark FROM sampled_runs)
         WHERE mark IN ('replied', 'refusal', 'empty')

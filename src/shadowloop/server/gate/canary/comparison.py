@@ -17,15 +17,16 @@ from shadowloop.server.gate.measures import LATENCY_GRACE_S, SUCCESS
 from shadowloop.server.gate.results import LimitResult, Status
 from shadowloop.server.stats import betting
 from shadowloop.server.stats.betting import BettingTest, Floats
+from shadowloop.server.stats.labels import are_complaints
 from shadowloop.server.stats.matching import Flags, Matching, chance_of_streak, match_in_time
 
 EVERY_RUN = "failed_runs"
 TOOL_ERRORS = "added_tool_errors"
 
-# Any test can reject, so they share one alpha. These two get a quarter each, and the nine others
+# Any test can reject, so they share one alpha. These three get a quarter each, and the eight others
 # share the rest.
-_MAIN_LIMITS = (SUCCESS, "added_failures")
-_MAIN_SHARE, _OTHER_SHARE = 1 / 4, 1 / 18
+_MAIN_LIMITS = (EVERY_RUN, SUCCESS, "added_failures")
+_MAIN_SHARE, _OTHER_SHARE = 1 / 4, 1 / 32
 _OWN_RATE_SHARE = 0.75
 """The share of a promotion's alpha for showing that the canary's own rate is under the limit."""
 
@@ -96,10 +97,17 @@ class Comparison:
         return [test for test in self.tests if test.result.status == "broken"]
 
     @property
+    def has_only_complaints(self) -> bool:
+        """Whether neither version labels its successes, but for a few."""
+        labels = _known(self.traffic["success"])
+        failed = len(labels) - labels.sum()
+        return not labels.any() or are_complaints(failed, len(labels), len(self.is_canary))
+
+    @property
     def lacks_comparable_labels(self) -> bool:
         """Whether only the canary labels its successes."""
-        succeeded = self.traffic["success"] == 1
-        return bool(succeeded[self.is_canary].any() and not succeeded[~self.is_canary].any())
+        has_succeeded = (self.traffic["success"] == 1)[~self.is_canary].any()
+        return not (has_succeeded or self.has_only_complaints)
 
     def _tests(self) -> Iterator[CanaryTest]:
         limits, traffic = self.limits, self.traffic
@@ -194,7 +202,7 @@ class Comparison:
         reported = self._share(self.traffic["unsuccessful"])
         if self.lacks_comparable_labels:
             return self._rate(SUCCESS, np.where(is_canary, success == 0, 0.0), _MAX_FAILING)
-        if not (success == 1).any():
+        if self.has_only_complaints:
             return self._rate(SUCCESS, reported, limit)
 
         test = self._rate(SUCCESS, 1 - success, limit, self._match(self.counted & is_labelled))
@@ -221,8 +229,10 @@ class Comparison:
         uses_labels = limits.max_success_loss is not None
         ended = traffic["runs"] - traffic["unfinished"]
         failures = traffic["failures" if uses_labels else "errors"]
-        succeeded = (traffic["success"] == 1) & (failures < ended) & uses_labels
-        failed = ((failures >= ended) | ((traffic["success"] == 0) & uses_labels)) & (ended > 0)
+        successes = traffic["successes"] * uses_labels
+        succeeded = successes > 0
+        ended_badly = (traffic["success"] == 0) & uses_labels & ~succeeded
+        failed = ((failures >= ended) | ended_badly) & (ended > 0)
         own = np.flatnonzero(is_canary & self.counted & (ended > 0))
         streak = own[np.cumsum(~failed[own]) == 0]
         if 2 * len(streak) <= len(own) or succeeded[own].any():
@@ -233,13 +243,19 @@ class Comparison:
         if len(during) >= _MIN_CONCURRENT and failed[during].mean() > _MAX_FAILING:
             return None  # Both are failing, as in an outage.
         others = np.append(others[others < streak[0]][-_RECENT_CONVERSATIONS:], during)
-        needed = _MIN_FAILED_RUNS
+        needed, known = _MIN_FAILED_RUNS, ended
         if (traffic["errors"] < ended)[streak].any():
             if succeeded[others].any():
-                others = others[succeeded[others] | failed[others]]
+                others, known = others[succeeded[others] | failed[others]], failures + successes
             else:
                 needed = _MIN_FAILED_RUNS_UNCOMPARED
-        chance = chance_of_streak(len(streak), int(failed[others].sum()), len(others))
+        # A short conversation fails throughout more easily, so the runs must be a surprise too.
+        chance = max(
+            chance_of_streak(len(streak), int(failed[others].sum()), len(others)),
+            chance_of_streak(
+                *(int(n.sum()) for n in (failures[streak], failures[others], known[others]))
+            ),
+        )
         if ended[streak].sum() < needed or chance > self._reject_alpha(EVERY_RUN):
             return None
         values = np.full(len(failed), np.nan)

@@ -157,7 +157,7 @@ def _not_checked(comparison: Comparison, reference: str) -> Iterator[str]:
 def _success_rates(comparison: Comparison) -> SuccessRates | None:
     success, is_canary = comparison.traffic["success"], comparison.is_canary
     own, other = (success[side & ~np.isnan(success)] for side in (is_canary, ~is_canary))
-    if not (len(own) and other.any()):
+    if not (len(own) and other.any()) or comparison.has_only_complaints:
         return None
     return SuccessRates(
         conversations=len(own), candidate=float(own.mean()), reference=float(other.mean())

@@ -70,6 +70,7 @@ totals AS (
         epoch(max(coalesce(active_at, received_at))) AS active_s,
         arg_max(success, members.began_s)::INT AS success,
         count(*) FILTER (NOT success) AS unsuccessful,
+        count(*) FILTER (success AND status NOT IN ('error', 'tripped')) AS successes,
         count(*) FILTER (status = 'error') AS errors,
         count(*) FILTER (status IN ('error', 'tripped') OR NOT success) AS failures,
         count(*) FILTER (status = 'tripped' OR trip IS NOT NULL) AS trips,
