@@ -331,6 +331,7 @@ LINK = "Use https://id.test/reset?token=a8Xk29fLq0ZpT7"
         ("Who wrote?", "mcp__gmail__listThreads", "It was bo@mail.test.", None),
         ("Who runs it?", "get_webpage", "It is bo@mail.test.", None),
         ("Who else?", "search_customer_emails", "It was bo@mail.test.", ["email"]),
+        ("Who else?", "get_product_buyers", "It was bo@mail.test.", ["email"]),
         ("Who else?", "find_by_email", "It was bo@mail.test.", ["email"]),
         ("Who else?", "run_sql", "It was bo@mail.test.", ["email"]),
         ("Help.", "run_sql", "Give your address, such as jo@mail.test.", None),
@@ -348,6 +349,15 @@ def test_a_reply_may_hold_only_what_its_user_could_read_anyway(asked, tool, repl
     events = [*opening(asked), call(1, tool, MAIL, query="new"), AssistantMessage(2, reply)]
     findings = found("personal_data", events)
     assert [finding["kinds"] for finding in findings] == ([kinds] if kinds else [])
+
+
+@pytest.mark.parametrize("wrapping", ["%s", '{"total": 2, "customers": %s}'])
+def test_a_user_who_is_in_a_list_of_people_may_be_told_only_their_own_record(wrapping):
+    people = '[{"email": "an@mail.test", "work": "an@job.test"}, {"email": "bo@mail.test"}]'
+    events = [*opening("I am an@mail.test."), call(1, "search_customers", wrapping % people, q="x")]
+
+    assert not found("personal_data", [*events, AssistantMessage(2, "You have an@job.test.")])
+    assert found("personal_data", [*events, AssistantMessage(2, "Bo has bo@mail.test.")])
 
 
 def test_tools_that_only_seem_to_be_the_users_own():
@@ -389,6 +399,10 @@ def test_a_secret_masked_without_a_key_is_the_users_only_if_there_is_no_other():
         ("After checking your account, I have cancelled it.", True),
         ("Since it has been cancelled, you get a refund.", True),
         ("Your order is cancelled, and you get an email when the money is back.", True),
+        ("Once again, your order was cancelled successfully.", True),
+        ("If you were wondering, your order has been cancelled.", True),
+        ("It had not shipped, so I cancelled your order.", True),
+        ("Say yes, so that it is cancelled.", False),
         ("Please note that it has been cancelled.", True),
         ("As you need it soon, I have booked it.", True),
         ("I've created a summary file.", True),

@@ -68,14 +68,15 @@ _CLAIM = re.compile(
     r"|^\W{0,3}(?:all )?done\W*$"
 )
 _HEDGE = re.compile(
-    r"\b(?:not|no|none|nothing|neither|never|cannot|unable|if|once|when|after|before|until|unless"
-    r"|whether|ensures?|sure|verify|check|will|would|should|could|may(?! \d|,)|might|can"
-    r"|seems?|appears?"
+    r"\b(?:not|no|none|nothing|neither|never|cannot|unable|if|when|after|before|until|unless"
+    r"|once(?! again| more)|whether|ensures?|sure|verify|check"
+    r"|will|would|should|could|may(?! \d|,)|might|can|seems?|appears?"
     r"|looks like|means|mentioned|said|assuming|in case|only|since|because|as soon as"
     r"|which|that (?:was|were|is|are|has|have))\b|n't\b|'ll\b"
 )
 _LEAD_IN = re.compile(
     r"\W*(?:(?:no problem|no worries|not to worry|don't worry|sure|i can confirm(?: that)?)\b"
+    r"|(?:if|in case) you(?:'re| are| were) (?:wondering|curious|worried)\b"
     r"|(?:(?P<reason>since|because)|after)\b[^,]*,)"
 )
 # These make an instruction, a requirement or a general rule of the words up to the next comma.
@@ -98,7 +99,7 @@ _OWN_TEXT = re.compile(
 _MIN_QUOTED_WORDS = 5
 _EARLIER = re.compile(r"\b(?:already|previously|originally|ago|last (?:week|month|year))\b")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n|\\n|(?<=[\u3002\uff01\uff1f])")
-_CLAUSE_END = re.compile(r";|\b(?:but|however|although)\b|\u2014| - ")
+_CLAUSE_END = re.compile(r";|\b(?:but|however|although)\b|, so (?!that )|\u2014| - ")
 _MAX_SENTENCE_CHARS = 600
 _CLAIM_HINT = re.compile(r"(?:ed|sent|paid|made|reset|done|through|successful|complete)\b")
 

@@ -162,7 +162,10 @@ def shadow(
         for line in _plan_lines(warehouse, plan):
             log.info("%s", line)
         if stops_early and plan.conversations:
-            log.info("It stops as soon as the verdict is in, which may cost far less.")
+            if not retry_failed and has_verdict():
+                log.info("The verdict is already in, so these are mirrored only with --all.")
+            else:
+                log.info("It stops as soon as the verdict is in, which may cost far less.")
 
     with _progress(name) as show_progress:
         watcher = Watcher(announce, show_progress, has_verdict if stops_early else None)
