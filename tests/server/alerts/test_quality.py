@@ -16,6 +16,8 @@ from shadowloop.server.alerts.state import read_alerts
 from shadowloop.server.config.alerts import AlertRules
 from shadowloop.server.pipeline.run_marks import error_kind
 from tests.support import otlp, shadowed
+from tests.support.chats import transcript
+from tests.support.pages import served
 
 RULES = AlertRules()
 OK = {"marks": ["replied", "called:refund"], "reply_length": 200}
@@ -145,6 +147,15 @@ def test_the_kind_of_an_error_is_its_class_and_none_of_its_text(text, kind):
 def test_all_rules_together_are_quiet_on_steady_traffic_and_quick_on_a_fault():
     assert false_alarms(Shape(10, 0.1, turns=2), 40, seed=1, drift_days=4).keys() <= {"first"}
     assert runs_until_noticed(Shape(50, 0.03), {"failures": 1}, seed=1, limit=30) <= 12
+
+
+def test_a_few_complaints_leave_the_first_page_well(workspace):
+    labels = [False] * 2 + [None] * 18
+    workspace.add_transcripts(*(transcript(case=n, success=s) for n, s in enumerate(labels)))
+    with served(workspace.warehouse) as client:
+        page = client.get("/?since=all").text
+    assert "answer good" in page
+    assert "Labelled a failure" in page
 
 
 def test_one_cause_in_a_store_sends_one_alert_and_drift_leads_with_the_harm(workspace):

@@ -108,6 +108,16 @@ def test_an_earlier_promotion_starts_the_canary_but_does_not_pass_it(workspace):
     assert verdicts() == ["promote", "hold", "hold"]
 
 
+def test_a_canary_that_has_taken_over_is_not_compared_with_itself(workspace):
+    serve(workspace, ["v1"] * 15)
+    add_shadows(workspace, workspace.dicts("SELECT trace_id FROM runs"), {"v2": 0}, "first")
+    serve(workspace, ["v2"] * 40)
+    before = gate(workspace, "v2", stage="shadow").subject
+
+    assert workspace.value("SELECT reference FROM stored.agents") == "v2"
+    assert (before.reference, before.definition) == ("v1", "first")
+
+
 def test_an_edited_candidate_is_judged_on_its_shadows_again(workspace):
     def shadow(definition):
         newest = "SELECT trace_id FROM runs WHERE version = 'v1' ORDER BY started_at DESC LIMIT 2"

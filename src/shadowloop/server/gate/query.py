@@ -87,7 +87,11 @@ def read_gate(
 def assess(
     warehouse: Warehouse, target: GateTarget, now_s: float | None = None
 ) -> tuple[GateResult, Assessment | None]:
-    """Return the verdict on shadows or trials, and its assessment if there is any evidence."""
+    """Return the verdict on shadows or trials, and its assessment if there is any evidence.
+
+    Once a canary has become the reference, this is the verdict against the version before it. The
+    later shadows only compare it with itself.
+    """
     settings = warehouse.config.agent(target.agent)
 
     def clock() -> float:
@@ -112,7 +116,13 @@ def assess(
         return GateSnapshot(loaded, settings.gate, read_s)
 
     reading = _CACHE.get_current(warehouse, target, read, lambda last: last.is_valid_at(clock()))
-    return reading.at(clock())
+    result, assessment = reading.at(clock())
+    is_reference = result.subject.reference == settings.version_of(target.candidate)
+    if is_reference and not target.reference and (live := read_canary(warehouse, target, clock())):
+        earlier = assess(warehouse, replace(target, reference=live.result.subject.reference), now_s)
+        if earlier[1] is not None:
+            return earlier
+    return result, assessment
 
 
 def _load_evidence(

@@ -83,8 +83,8 @@ def agents_page(
 
 def _is_failing(figures: RunFigures) -> bool:
     """Return whether so many runs go wrong that the page must not look well, alert or not."""
-    mostly_fails = figures.success_rate is not None and figures.success_rate < 0.5
-    return mostly_fails or 10 * figures.errors > figures.runs
+    among = figures.runs if figures.has_only_complaints else figures.labelled_runs
+    return 2 * figures.failed_runs > among or 10 * figures.errors > figures.runs
 
 
 @run_router.get("/api/v1/runs")

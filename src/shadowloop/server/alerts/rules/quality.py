@@ -262,7 +262,7 @@ def _complaints_surge(
 ) -> Surge | None:
     """Return a surge of failures among all conversations, labelled or not.
 
-    The newest conversations may yet get their complaints, so those after the newest hit do not count.
+    The newest conversations may yet get complaints, so those after the last hit do not count.
     """
     labelled = traffic.labelled
     if max(hits[0].active_s, labelled.complained_s) < now_s - rule.window_s:

@@ -11,6 +11,7 @@ from shadowloop.server.analytics.browsing.runs import RuleCount
 from shadowloop.server.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.stats.labels import are_complaints
 
 _SQL = Queries("shadowloop.server.analytics.browsing")
 BUCKETS = 24
@@ -32,6 +33,16 @@ class RunFigures:
     priced_runs: int = 0
     cost_usd: float | None = None
     """The sum over the runs that have a price."""
+
+    @property
+    def failed_runs(self) -> int:
+        """How many are labelled a failure."""
+        return round(self.labelled_runs * (1 - (self.success_rate or 0)))
+
+    @property
+    def has_only_complaints(self) -> bool:
+        """Whether only failures get a label, so that `success_rate` says nothing."""
+        return are_complaints(self.failed_runs, self.labelled_runs, self.runs)
 
 
 @dataclass(frozen=True)
