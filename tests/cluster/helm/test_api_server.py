@@ -137,7 +137,7 @@ def test_the_server_does_object_to_a_misspelt_field_and_to_a_root_user(cluster):
     assert 'is forbidden: violates PodSecurity "restricted:latest"' in objections
 
 
-def test_an_upgrade_keeps_the_tokens_and_rolls_the_pod_for_a_new_configuration(cluster):
+def test_an_upgrade_keeps_the_tokens_and_a_new_configuration_rolls_no_pod(cluster):
     def install(*examples, **values):
         command = ["upgrade", "--install", "x", CHART, "-n", "installed", *cluster.options]
         done = helm(*command, examples=examples, values=values)
@@ -154,7 +154,9 @@ def test_an_upgrade_keeps_the_tokens_and_rolls_the_pod_for_a_new_configuration(c
     assert install()[1] == tokens
     assert generation() == 1
     assert install(config="[agents.support]\n")[1] == tokens
-    assert generation() == 2
+    assert generation() == 1
+    configured = cluster.get("installed", "configmap", "x-shadowloop")["data"]
+    assert configured["shadowloop.toml"].strip() == "[agents.support]"
 
     # The volume's claim is kept, although the split has no use for it.
     install("split", tokens={"existingSecret": ""})

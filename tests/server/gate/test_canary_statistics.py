@@ -116,6 +116,16 @@ def test_each_harm_breaks_its_own_limit(column, limit):
     assert broken(judge(traffic(began_s, is_canary, **{column: values}))) == {limit}
 
 
+@pytest.mark.parametrize(("canary_s", "ratio"), [(0.01, 0.5), (0.02, 1), (0.1, 1)])
+def test_only_a_canary_s_added_time_is_excused(canary_s, ratio):
+    began_s, is_canary = sides(("r", 50), ("rc", 60))
+
+    result = judge(traffic(began_s, is_canary, duration_s=np.where(is_canary, canary_s, 0.02)))
+
+    [latency] = [limit for limit in result.limits if limit.name == "latency"]
+    assert latency.estimate == pytest.approx(ratio)
+
+
 @pytest.mark.parametrize(
     ("reference", "canary", "verdict"),
     [

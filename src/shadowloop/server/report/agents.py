@@ -16,6 +16,7 @@ from shadowloop.server.analytics.cells import (
     version_name,
 )
 from shadowloop.server.analytics.queries import Row
+from shadowloop.server.stats.labels import are_complaints
 
 NO_RUNS = (
     "No runs yet. Send spans to `shadowloop serve`, import transcripts, or try `shadowloop demo`."
@@ -42,7 +43,7 @@ def versions(agent: Row) -> DisplayTable:
     columns = (
         _VERSION,
         figure("runs", "runs"),
-        figure("success", "success_rate", percent),
+        Column("success", _success),
         figure("errors", "errors"),
         figure("trips", "tripped_runs"),
         Column("steps a run", _steps_per_run),
@@ -54,6 +55,14 @@ def versions(agent: Row) -> DisplayTable:
     partly = [row for row in agent["versions"] if 0 < row["priced_runs"] < row["runs"]]
     caption = "Cost leaves out runs with no usage or no known price." if partly else ""
     return DisplayTable("Versions side by side", columns, agent["versions"], caption)
+
+
+def _success(row: Row) -> str:
+    """Return the rate of success, or only the failures where nothing else gets a label."""
+    failed = round(row["labelled_runs"] * (1 - (row["success_rate"] or 0)))
+    if are_complaints(failed, row["labelled_runs"], row["runs"]):
+        return f"{failed:,} failed"
+    return percent(row["success_rate"])
 
 
 def _total_cost(row: Row) -> str:

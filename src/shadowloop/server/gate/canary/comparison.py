@@ -138,9 +138,8 @@ class Comparison:
             cost = traffic["cost_usd"] / (traffic["runs"] if traffic.is_interleaved else 1)
             yield self._ratio("cost", cost, limits.max_cost_ratio)
         if limits.max_latency_ratio is not None:
-            excused_s = LATENCY_GRACE_S * traffic["steps"] * self.is_canary
-            durations_s = np.maximum(traffic["duration_s"] - excused_s, 0)
-            yield self._ratio("latency", durations_s, limits.max_latency_ratio)
+            grace_s = LATENCY_GRACE_S * traffic["steps"]
+            yield self._ratio("latency", traffic["duration_s"], limits.max_latency_ratio, grace_s)
 
     def _match(self, among: Flags) -> Matching:
         return match_in_time(self.traffic["began_s"], self.is_canary, among)
@@ -270,15 +269,20 @@ class Comparison:
         )
         return CanaryTest(result, values)
 
-    def _ratio(self, name: str, values: Floats, limit: float) -> CanaryTest:
+    def _ratio(
+        self, name: str, values: Floats, limit: float, grace: Floats | None = None
+    ) -> CanaryTest:
         """Test whether the canary takes more than `limit` times what the reference takes.
 
         If it takes r times as much, it has half of a pair's sum on average, once the reference's
-        side is multiplied by r. That share is bounded, however long the amounts' tail is.
+        side is multiplied by r. That share is bounded, however long the amounts' tail is. In
+        each pair, up to `grace` of what the canary takes beyond the reference is excused.
         """
 
         def pairs(amounts: Floats) -> Floats:
             both = np.array([self.matching.lasts(amounts, side) for side in (True, False)])
+            if grace is not None:
+                both[0] -= np.clip(both[0] - both[1], 0, self.matching.lasts(grace, True))
             known: Floats = both[:, ~np.isnan(both).any(axis=0)]
             return known
 
