@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import shutil
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -36,12 +37,17 @@ def test_the_commands_that_need_only_a_store_run_in_the_manuals_order(workspace,
     (workspace.folder / "decisions.csv").write_text(examples("csv", "tool")[0].text)
     dialogue = json.dumps(transcript(agent="helpdesk", source="human")).encode()
     (workspace.folder / "helpdesk-operators.jsonl.gz").write_bytes(gzip.compress(dialogue))
+    (workspace.folder / "retail-gpt-4o.jsonl.gz").write_bytes(
+        gzip.compress(json.dumps(refunds[-4]).encode())
+    )
     # Erasing comes last, since it takes runs away.
     for example in sorted(
         OFFLINE, key=lambda one: (one.text.startswith("erase"), one.page, one.line)
     ):
         if example.text.startswith("suite") and "--refresh" not in example.text:
             shutil.rmtree("suite", ignore_errors=True)
+        if example.text.startswith("init"):
+            Path("shadowloop.toml").unlink(missing_ok=True)
 
         done = CliRunner().invoke(app, words(example))
 

@@ -180,6 +180,7 @@ def test_a_request_is_sent_again_as_the_client_sent_it(recording, gemini, mirror
         "generationConfig.thinkingConfig.includeThoughts",
         "generationConfig.topK",
         "safetySettings",
+        "the enforcement of the reply's schema",
         "toolConfig.functionCallingConfig.mode",
     ]
 

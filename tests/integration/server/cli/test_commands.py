@@ -137,9 +137,9 @@ def test_serve_says_that_it_has_no_configuration_and_then_that_one_was_written(t
     file = tmp_path / "shadowloop.toml"
     with Serve(tmp_path / "store") as server:
         assert f"there is no {file}" in server.log
-        assert "has changed" not in server.log
+        assert "Applied the configuration" not in server.log
 
-        file.touch()
+        file.write_text("[agents.support]\n")
 
-        eventually(lambda: f"{file} has changed; restart" in server.log)
-    assert server.log.count("has changed") == 1
+        eventually(lambda: f"Applied the configuration in {file.name}" in server.log)
+    assert server.log.count("Applied the configuration") == 1

@@ -159,6 +159,7 @@ def test_doctor_counts_spans_in_no_known_dialect(workspace):
         "1 run with tool calls but no model calls",
         "1 run with no conversation id",
         "1 run with no version",
+        "every tool counts as a write",
     ]
 
 

@@ -96,6 +96,8 @@ def recent_canaries(
     since_s = 0 if active_within_s is None else now_s - active_within_s
     found = []
     for name, versions in by_agent.items():
+        if len(versions) < 2:  # Most agents have one version, and each would cost a query.
+            continue
         settings = warehouse.config.agent(name)
         shipped = {settings.version_of(candidate): candidate for candidate in settings.candidates}
         active = [row for row in versions if _may_be_judged(row, versions, since_s)]
