@@ -214,10 +214,8 @@ def test_the_readmes_agent_and_configuration_work_as_written(workspace, models, 
         monkeypatch.setenv("OPENAI_BASE_URL", models.url)
         monkeypatch.setenv("OPENAI_API_KEY", "none")
         printed = subprocess.check_output([sys.executable, "-c", block("python")], text=True)
-        eventually(
-            lambda: (
-                workspace.rows("SELECT candidate, kind FROM comparisons") == [("mini", "same")] * 2
-            )
-        )
+        compared = "SELECT candidate, kind FROM comparisons ORDER BY ALL"
+        with_control = [("mini", "same")] * 2 + [("v1", "same")] * 2
+        eventually(lambda: workspace.rows(compared) == with_control)
 
     assert printed == "It has shipped.\n"
