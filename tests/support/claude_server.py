@@ -9,7 +9,6 @@ import functools
 import hashlib
 import json
 import re
-import threading
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote
 
@@ -20,7 +19,7 @@ from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from botocore.config import Config
 from botocore.validate import ParamValidator
 
-from tests.support.model_server import _anthropic_events, _Server
+from tests.support.model_server import LocalServer, _anthropic_events
 
 AWS_LOGIN = {"AWS_ACCESS_KEY_ID": "test-id", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 
@@ -54,24 +53,15 @@ def blocks_of(content):
     return [text(content)] if isinstance(content, str) else content
 
 
-class ClaudeServer:
+class ClaudeServer(LocalServer):
     """`answer` takes a request in Anthropic's form, and gives blocks. Thinking is signed here."""
 
     def __init__(self):
         self.answer = lambda body: [text("hello")]
         self.requests, self.paths, self.headers, self.refusals = [], [], [], []
         self.cache, self._threads = set(), {}
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.claude = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(_Handler)
+        self.url = self.root
 
     def forget(self):
         for kept in (self.requests, self.paths, self.headers, self.refusals, self.cache):
@@ -311,7 +301,7 @@ def _to_converse(message):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        claude, path = self.server.claude, self.path.partition("?")[0]
+        claude, path = self.server.owner, self.path.partition("?")[0]
         content = self.rfile.read(int(self.headers["content-length"]))
         body = json.loads(content)
         claude.requests.append(body)

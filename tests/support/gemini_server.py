@@ -7,7 +7,6 @@ import base64
 import json
 import re
 import struct
-import threading
 import zlib
 from http.server import BaseHTTPRequestHandler
 
@@ -15,7 +14,7 @@ import boto3
 from google import genai
 from google.genai import types
 
-from tests.support.model_server import _Server
+from tests.support.model_server import LocalServer
 
 SIGNATURE = b"\xfb\xff\xfe sealed by the model"
 USAGE = {"promptTokenCount": 1000, "cachedContentTokenCount": 400}
@@ -113,7 +112,7 @@ def _check_contents(contents, model):
     assert not (unsigned and "gemini-3" in model), "Function call is missing a thought_signature"
 
 
-class GeminiServer:
+class GeminiServer(LocalServer):
     """`answer` takes a request's body, and gives parts or a whole response. Calls are signed here.
 
     For Bedrock it gives one block.
@@ -122,17 +121,8 @@ class GeminiServer:
     def __init__(self):
         self.answer = lambda body: [{"text": "hello there"}]
         self.requests, self.paths, self.refusals = [], [], []
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.gemini = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(_Handler)
+        self.url = self.root
 
     def client(self, **options):
         unverified = {"verify": False}  # Loading the certificates is slow, and this is plain HTTP.
@@ -198,7 +188,7 @@ def _converse(block, streamed):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        gemini = self.server.gemini
+        gemini = self.server.owner
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         gemini.requests.append(body)
         gemini.paths.append(self.path)

@@ -28,7 +28,24 @@ def is_probe(body):
     return body.get("messages", body.get("input")) == [{"role": "user", "content": "Say OK."}]
 
 
-class ModelServer:
+class LocalServer:
+    """An HTTP server on a free port, for a `with` block. A handler finds it in `server.owner`."""
+
+    def __init__(self, handler):
+        self._server = _Server(("127.0.0.1", 0), handler)
+        self._server.owner = self
+        self.root = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class ModelServer(LocalServer):
     """`answer` takes a request's body, and gives an OpenAI chat message (with usage) or `Raw`.
 
     `keeps_alive` makes many calls cheaper, but an open connection then outlasts the server.
@@ -41,18 +58,8 @@ class ModelServer:
         self.requests = []
         self.headers = []
         self.paths = []
-        self._server = _Server(("127.0.0.1", 0), _KeepAliveHandler if keeps_alive else _Handler)
-        self._server.models = self
-        self.root = f"http://127.0.0.1:{self._server.server_port}"
+        super().__init__(_KeepAliveHandler if keeps_alive else _Handler)
         self.url = f"{self.root}/v1"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
 
     def answer_in_turn(self, *answers):
         remaining = iter(answers)
@@ -72,7 +79,7 @@ class _Server(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        models = self.server.models
+        models = self.server.owner
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         models.requests.append(body)
         models.paths.append(self.path)
@@ -87,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         write, events = _FORMATS[self.path.partition("?")[0].rpartition("/")[2]]
         is_chat = write is completion
-        whole = write(answer, self.server.models.named(body["model"]))
+        whole = write(answer, self.server.owner.named(body["model"]))
         if not body.get("stream"):
             self._reply(body, Raw(200, json.dumps(whole).encode()))
             return
@@ -96,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         for event in events(whole):
             name = "" if is_chat else f"event: {event['type']}\n"
             self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
-            self.server.models.after_event()
+            self.server.owner.after_event()
         if is_chat:
             self.wfile.write(b"data: [DONE]\n\n")
 

@@ -39,6 +39,7 @@ from shadowloop.server.config.providers import BEDROCK, apis_to_try, provider_at
 
 _UNCLEAR_STATUSES = (403, 408, 409, 424)
 _NO_ROUTE_STATUSES = (404, 405, 501)
+_REFUSAL_STATUSES = (400, 401, 403, 422, *_NO_ROUTE_STATUSES)
 _MAX_REDIRECTS = 5
 _PLAIN_HEADERS = {
     "accept": "application/json",
@@ -191,13 +192,7 @@ class ModelEndpoint:
             return None
         has_no_route = error.status in _NO_ROUTE_STATUSES and errors.is_missing_route(error.body)
         # A gateway may have the reference's API for some of its models alone.
-        is_refusal = error.status in (
-            400,
-            401,
-            403,
-            422,
-            *_NO_ROUTE_STATUSES,
-        ) or "choices" in fields(error.body)
+        is_refusal = error.status in _REFUSAL_STATUSES or "choices" in fields(error.body)
         return without_api if has_no_route or (is_refusal and "chat" in other_apis) else None
 
     async def _post(self, request: ApiRequest, model: str) -> Reply:
