@@ -90,11 +90,11 @@ def current_prompt(
         since_s: The start of the period that is tried. A rewording before it need not have lasted.
     """
     text = newest_first[0].texts[0]
-    streak = list(itertools.takewhile(lambda each: each.texts == (text,), newest_first))
+    streak = list(itertools.takewhile(lambda seen: seen.texts == (text,), newest_first))
     if len(streak) == len(newest_first):
         return CurrentPrompt(text, None)
     before = newest_first[len(streak)]
-    other = next(each for each in before.texts if each != text)
+    other = next(seen for seen in before.texts if seen != text)
     if len(streak) < _MIN_RELEASE_CONVERSATIONS:
         return Variation(text, other)
     has_lasted = streak[0].began_s - streak[-1].began_s >= _LONGEST_VALUE_S

@@ -5,12 +5,11 @@ raises the suspicion, but tokenizers differ too much for that to prove it. So th
 again with a few more words at the start of its history. If the count does not grow, they were cut.
 """
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 
-from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.records.messages import Message, Text
+from shadowloop.server.candidates.prompt_edits import instructions_of
 from shadowloop.server.candidates.questions import ModelQuestion
 
 _MIN_WINDOW_TOKENS = 2040
@@ -59,7 +58,7 @@ class TruncationCheck:
 def padded(question: ModelQuestion) -> ModelQuestion:
     """Return the question with a few more words in the oldest message after the instructions."""
     messages = question.prompt.messages
-    system = tuple(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+    system = instructions_of(messages)
     oldest, *rest = messages[len(system) :] or (Message("user", ()),)
     longer = (*system, replace(oldest, parts=(_PADDING, *oldest.parts)), *rest)
     return question._replace(prompt=replace(question.prompt, messages=longer))

@@ -1,18 +1,17 @@
 """Turning a recorded run into the turns that a run-mode candidate is given."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from shadowloop.formats.chat import dump_messages
-from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt
 from shadowloop.records.runs import AS_SHOWN, Run, Step, ToolCall
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import split_return_kind
+from shadowloop.server.candidates.prompt_edits import instructions_of
 from shadowloop.server.candidates.requests import KEPT_ELSEWHERE, SkipReason
 from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.config.candidates import Candidate
@@ -91,7 +90,7 @@ def build_turn_request(
         return SkipReason(NO_MESSAGE)
 
     earlier = prompt.messages[:newest]
-    system = list(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, earlier))
+    system = instructions_of(earlier)
     agent = config.agent(run.agent)
     links = [step.link for step in run.steps if step.link]
     return turn_request_for(

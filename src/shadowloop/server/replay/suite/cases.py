@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import items, parse_json
 from shadowloop.records.messages import Message, Prompt
 from shadowloop.records.preconditions import Order
@@ -22,6 +21,7 @@ from shadowloop.records.runs import (
 )
 from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, comparable
 from shadowloop.rules.masking.discovery import PersonalValues
+from shadowloop.server.candidates.prompt_edits import instructions_of
 from shadowloop.server.candidates.requests import SkipReason, load_whole_runs
 from shadowloop.server.candidates.turns import (
     GOES_ON,
@@ -202,7 +202,7 @@ def _read_conversation(
         return SkipReason("the agent gave no answer" if is_spoken_to else NO_MESSAGE)
 
     acting = next((prompt for prompt in prompts if prompt.tools), prompts[0])
-    system = takewhile(lambda message: message.role in SYSTEM_ROLES, acting.messages)
+    system = instructions_of(acting.messages)
     tools = _tools(runs)
     called = {call.tool for turn in turns for call in turn.calls}
     declared = {tool: effect for run in runs for tool, effect in run.declared_effects.items()}
